@@ -1,0 +1,134 @@
+// The binary interface of MXNet 1.9.1's wheels, wherever their own headers do not describe it.
+//
+// The wheels were built by GCC 4.8.5, whose std::function and std::unordered_map differ from any
+// later library's. The mirrors here stand in for the types that contain them. Using the headers'
+// nnvm::NodeAttrs, nnvm::Node, Op::set_attr or Op::GetAttr instead is a segfault.
+#pragma once
+
+#include <mxnet/c_api.h>
+#include <mxnet/ndarray.h>
+#include <mxnet/op_attr_types.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace mxpool {
+
+// std::function. The object is laid out as today, but its invoker takes by-value arguments by
+// value, where today's takes them by reference. Copies are shallow, and never destroy the target.
+template <class Signature>
+struct Function;
+
+template <class Result, class... Args>
+struct Function<Result(Args...)> {
+  using Target = Result (*)(const void* context, Args...);
+
+  const void* context = nullptr;
+  Target target = nullptr;
+  bool (*manager)(Function* to, const Function& from, int operation) = nullptr;
+  Result (*invoker)(const Function&, Args...) = nullptr;
+
+  explicit operator bool() const { return manager != nullptr; }
+  Result operator()(Args... args) const { return invoker(*this, args...); }
+};
+
+template <class Context, class Result, class... Args>
+Function<Result(Args...)> hook(Result (*target)(const Context&, Args...), const Context& context) {
+  using Bound = Function<Result(Args...)>;
+  constexpr int kCloneFunctor = 2;
+  return {&context, reinterpret_cast<typename Bound::Target>(target),
+          [](Bound* to, const Bound& from, int operation) {
+            if (operation == kCloneFunctor) to->context = from.context, to->target = from.target;
+            return false;
+          },
+          [](const Bound& self, Args... args) { return self.target(self.context, args...); }};
+}
+
+// std::unordered_map<std::string, std::string>: 48 bytes, with its entries in one linked list.
+// Only iteration works on one that is built here, which is all that a parameter parser does.
+struct Dict {
+  struct Entry {
+    const Entry* next;
+    std::string key, value;
+    size_t hash;
+  };
+  void* buckets = nullptr;
+  size_t bucket_count = 0;
+  const Entry* first = nullptr;
+  size_t size = 0;
+  char rehash_policy[16] = {};
+};
+
+struct NodeAttrs {
+  const nnvm::Op* op = nullptr;
+  std::string name;
+  Dict dict;
+  dmlc::any parsed;
+  std::vector<std::shared_ptr<void>> subgraphs;
+};
+
+struct Node {
+  NodeAttrs attrs;
+  std::vector<nnvm::NodeEntry> inputs;
+  std::vector<nnvm::ObjectPtr> control_deps;
+  dmlc::any info;
+};
+
+inline Node& mirror(const nnvm::ObjectPtr& node) { return *reinterpret_cast<Node*>(node.get()); }
+
+using AnyFunction = Function<void()>;
+
+// What the wheels export but declare in no header, or declare inline over code that they hide.
+// clang-format off
+nnvm::ObjectPtr make_node(const char* op, const std::string& name, const std::vector<nnvm::NodeEntry>* inputs, const Dict* dict, const nnvm::ObjectPtr* forward)
+    asm("_ZN5mxnet2op8MakeNodeEPKcRKSsPKSt6vectorIN4nnvm9NodeEntryESaIS7_EEPKSt13unordered_mapISsSsSt4hashISsESt8equal_toISsESaISt4pairIS3_SsEEEPKSt10shared_ptrINS6_4NodeEE");
+void* op_registry() asm("_ZN4dmlc8RegistryIN4nnvm2OpEE3GetEv");
+nnvm::Op& register_or_get(void* registry, const std::string& name) asm("_ZN4dmlc8RegistryIN4nnvm2OpEE19__REGISTER_OR_GET__ERKSs");
+void* openmp() asm("_ZN5mxnet6engine6OpenMP3GetEv");
+int recommended_threads(const void* openmp, bool exclude_reserved) asm("_ZNK5mxnet6engine6OpenMP28GetRecommendedOMPThreadCountEb");
+void* onednn_stream() asm("_ZN5mxnet12MKLDNNStream3GetEv");
+void submit(void* stream, bool release_memory) asm("_ZN5mxnet12MKLDNNStream6SubmitEb");
+void reorder(const dnnl::memory* from, const dnnl::memory* to) asm("_ZN5mxnet9ReorderToEPKN4dnnl6memoryES3_");
+dnnl::memory::desc descriptor_of(const dnnl::memory*) asm("_ZNK4dnnl6memory8get_descEv");
+void* data_of(const dnnl::memory*) asm("_ZNK4dnnl6memory15get_data_handleEv");
+// clang-format on
+
+// Turns the whole allocation behind a view from a oneDNN format to the default one.
+inline void make_storage_plain(const mxnet::NDArray& view) { view.ptr_->Reorder2Default(); }
+
+// A std::function member of an Op, such as attr_parser.
+template <class Signature, class Member>
+Function<Signature>& member(Member& function) {
+  static_assert(sizeof(Member) == sizeof(Function<Signature>), "not a std::function");
+  return reinterpret_cast<Function<Signature>&>(function);
+}
+
+// An operator's (value, priority) in the table of one attribute; priority 0 means unset. Null if no
+// operator has the attribute, as for the GPU's in the CPU wheel.
+template <class Value>
+std::pair<Value, int>* attribute(const nnvm::Op& op, const char* name) {
+  struct OpMap {
+    std::string name;
+    std::vector<std::pair<Value, int>> entries;
+  };
+  const dmlc::any* map = nnvm::Op::GetAttrMap(name);
+  if (map == nullptr) return nullptr;
+  auto& entries = static_cast<OpMap*>(map->data_.pheap)->entries;
+  if (entries.size() <= op.index_) entries.resize(op.index_ + 1);
+  return &entries[op.index_];
+}
+
+template <class Value>
+Value get_attribute(const nnvm::Op& op, const char* name) {
+  const auto* entry = attribute<Value>(op, name);
+  return entry && entry->second ? entry->first : Value();
+}
+
+// The old value is not destroyed, so a Function that was read from it stays callable.
+template <class Value>
+void set_attribute(const nnvm::Op& op, const char* name, const Value& value) {
+  if (auto* entry = attribute<Value>(op, name)) *entry = {value, value ? 10 : 0};
+}
+
+}  // namespace mxpool

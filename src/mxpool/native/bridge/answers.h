@@ -1,0 +1,130 @@
+// Python makes every decision. The bridge asks on the caller's thread and remembers the answers,
+// so an operator that was seen before costs no Python, and running one never does.
+// answers.py writes what the constructors here read.
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <unordered_map>
+
+#include "abi.h"
+
+namespace mxpool {
+
+// Returns a reply that stays valid until this thread asks again.
+using Oracle = const char* (*)(const char* question, size_t size);
+extern Oracle oracle;
+
+[[noreturn]] inline void fail(const std::string& message) {
+  throw dmlc::Error("MXNetError: " + message);
+}
+
+// A reply is a sequence of 64-bit numbers, and of byte strings that each follow their length.
+class Reply {
+ public:
+  explicit Reply(const char* data) : start_(data), next_(data) {}
+  int64_t number() {
+    int64_t value;
+    std::memcpy(&value, take(sizeof value), sizeof value);
+    return value;
+  }
+  std::string bytes() {
+    const size_t size = number();
+    return {take(size), size};
+  }
+  size_t bytes_read() const { return next_ - start_; }
+
+ private:
+  const char* take(size_t size) { return std::exchange(next_, next_ + size); }
+  const char *start_, *next_;
+};
+
+// The arrays of a forward pass, in the order of Call's fields.
+enum Array { kX, kY, kArgmax, kArrays };
+
+// What follows from a node's attributes alone.
+struct Description {
+  static constexpr char kQuestion = 'd';
+  explicit Description(Reply& reply);
+
+  int64_t visible_outputs;
+  int64_t argmax_dtype;
+  int64_t saved;   // bit i: the gradient takes Array i, after dy
+  int64_t needed;  // those of them that it reads on the CPU
+  bool quantizable, twice_differentiable;
+  std::vector<std::string> output_names;
+  // The nearest node that stock understands, for its parser and its GPU code.
+  std::vector<Dict::Entry> stock_entries;
+  mutable NodeAttrs stock;
+};
+
+struct OutputShape {
+  static constexpr char kQuestion = 's';
+  explicit OutputShape(Reply& reply);
+
+  mxnet::TShape shape;
+};
+
+// As in ops/plan.py and ops/launch.py.
+enum Pass { kInfer, kTrain, kBackward, kTangent };
+
+struct Call {
+  const void *job, *source;
+  void* result;
+  const void* forward[kArrays];
+  int64_t add, threads, claimed, status;
+};
+
+struct Launch {
+  int64_t pass;
+  int64_t inner;  // the channels that lie side by side in its arrays; 0 for the array's own layout
+  bool can_add;
+  int64_t max_threads;
+  void (*entry)(Call*);
+  std::string job;
+};
+
+// What runs for a node on given shapes and dtypes. Nothing, if the data is empty or on a GPU.
+struct Plan {
+  static constexpr char kQuestion = 'p';
+  explicit Plan(Reply& reply);
+  const Launch* find(Pass pass, int64_t inner, bool add) const;
+
+  std::string failure;  // what a status from a launch means
+  std::vector<Launch> launches;
+};
+
+// Each thread has its own memory of answers, so there is no lock for a fork to inherit. Whoever
+// still holds an answer keeps it when that memory is cleared.
+template <class Answer>
+std::shared_ptr<const Answer> ask(const std::string& op, const Dict& attributes,
+                                  const std::string& context = "") {
+  constexpr size_t kMaxAnswers = 1024, kMaxBytes = 64 << 20;
+  thread_local std::unordered_map<std::string, std::shared_ptr<const Answer>> known;
+  thread_local size_t known_bytes = 0;
+
+  std::string question(1, Answer::kQuestion);
+  question.reserve(256);
+  const auto add = [&](const std::string& field) { (question += '\0') += field; };
+  add(op), add(context);
+  for (const auto* entry = attributes.first; entry; entry = entry->next) {
+    add(entry->key), add(entry->value);
+  }
+  const auto found = known.find(question);
+  if (found != known.end()) return found->second;
+
+  const char* data = oracle(question.data(), question.size());
+  if (data == nullptr) fail("mxpool was interrupted while it planned " + op);
+  Reply reply(data);
+  const std::string error = reply.bytes();
+  if (!error.empty()) throw dmlc::Error(error);
+  auto answer = std::make_shared<const Answer>(reply);
+  known_bytes += reply.bytes_read();
+  if (known.size() >= kMaxAnswers || known_bytes > kMaxBytes) {
+    known.clear();
+    known_bytes = reply.bytes_read();
+  }
+  return known[question] = answer;
+}
+
+}  // namespace mxpool

@@ -1,0 +1,209 @@
+// The hooks that MXNet calls while it builds a graph, and their installation.
+#include <atomic>
+#include <cstdlib>
+
+#include "operator.h"
+
+namespace mxpool {
+
+std::shared_ptr<const Description> Operator::describe(const NodeAttrs& attrs) const {
+  auto node = ask<Description>(name, attrs.dict);
+  // Stock's quantization and GPU code read attrs.parsed, so it stays stock's own struct.
+  if (stock.parse && node->stock.parsed.empty()) {
+    node->stock.op = attrs.op;
+    stock.parse(&node->stock);
+  }
+  return node;
+}
+
+namespace {
+
+using mxnet::DispatchMode;
+using mxnet::ShapeVector;
+using Entries = std::vector<nnvm::NodeEntry>;
+using Ints = std::vector<int>;
+using Names = std::vector<std::string>;
+
+// An imperative call is known by its lack of a name, and needs no gradient unless it is recorded.
+// Python names every node of a graph, but a file written by something else might not.
+std::atomic<bool> graphs_have_unnamed_nodes{false};
+
+bool may_need_gradient(const NodeAttrs& attrs) {
+  bool recording = false;
+  MXAutogradIsRecording(&recording);
+  return recording || !attrs.name.empty() || graphs_have_unnamed_nodes;
+}
+
+std::string to_text(const ShapeVector& shapes) {
+  std::string text;
+  for (const auto& shape : shapes) {
+    for (const auto length : shape) (text += std::to_string(length)) += ' ';
+    text += ',';
+  }
+  return text;
+}
+
+void parse(const Operator& op, NodeAttrs* attrs) { attrs->parsed = op.describe(*attrs)->stock.parsed; }
+
+uint32_t count_outputs(const Operator& op, const NodeAttrs& attrs) {
+  return op.describe(attrs)->output_names.size();
+}
+
+uint32_t count_visible_outputs(const Operator& op, const NodeAttrs& attrs) {
+  return op.describe(attrs)->visible_outputs;
+}
+
+uint32_t count_gradient_inputs(const Operator& op, const NodeAttrs& attrs) {
+  return 1 + __builtin_popcountll(op.describe(attrs)->saved);
+}
+
+Names input_names(const Operator& op, const NodeAttrs&) { return op.input_names; }
+
+Names output_names(const Operator& op, const NodeAttrs& attrs) {
+  return op.describe(attrs)->output_names;
+}
+
+bool infer_shape(const Operator& op, const NodeAttrs& attrs, ShapeVector* in, ShapeVector* out) {
+  if (!mxnet::ndim_is_known(in->front())) return false;
+  for (auto& shape : *in) {
+    if (!mxnet::ndim_is_known(shape)) shape = in->front();
+  }
+  std::fill(out->begin(), out->end(), ask<OutputShape>(op.name, attrs.dict, to_text(*in))->shape);
+  return true;
+}
+
+bool infer_type(const Operator& op, const NodeAttrs& attrs, Ints* in, Ints* out) {
+  if (in->front() == -1) in->front() = out->front();
+  out->front() = in->front();
+  if (in->size() > 1 && in->back() == -1) in->back() = op.describe(attrs)->argmax_dtype;
+  if (out->size() > 1) out->back() = op.describe(attrs)->argmax_dtype;
+  return in->front() != -1;
+}
+
+bool infer_storage(const Computation& self, const NodeAttrs& attrs, int device, DispatchMode* mode,
+                   Ints* in, Ints* out) {
+  // The first hook that runs only if a second-order gradient is really taken.
+  if (self.pass == kTangent && !self.op.describe(attrs)->twice_differentiable) {
+    fail(self.op.name + ": only max, avg and sum pooling have second-order gradients");
+  }
+  std::replace(in->begin(), in->end(), -1, static_cast<int>(mxnet::kDefaultStorage));
+  std::fill(out->begin(), out->end(), mxnet::kDefaultStorage);
+  const auto dense = [](int storage) { return storage == mxnet::kDefaultStorage; };
+  *mode = !std::all_of(in->begin(), in->end(), dense) ? DispatchMode::kFComputeFallback
+          : device == mshadow::cpu::kDevMask          ? DispatchMode::kFComputeEx
+                                                      : DispatchMode::kFCompute;
+  return true;
+}
+
+mxnet::OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet::Context context,
+                               const ShapeVector& shapes, const Ints& dtypes) {
+  std::string question = to_text(shapes) + ';';
+  for (const int dtype : dtypes) (question += std::to_string(dtype)) += ' ';
+  question += context.dev_mask() == mshadow::cpu::kDevMask ? ";cpu" : ";gpu";
+  question += may_need_gradient(attrs) ? ";train;" : ";infer;";
+  if (const char* backend = std::getenv("MXPOOL_BACKEND")) question += backend;
+  return mxnet::OpStatePtr::Create<State>(
+      State{op.describe(attrs), ask<Plan>(op.name, attrs.dict, question), {}});
+}
+
+// A gradient node depends on the node that it differentiates, which is how it gets that state.
+Entries gradient(const Computation& self, const nnvm::ObjectPtr& pointer, const Entries& incoming) {
+  const Node& node = mirror(pointer);
+  if (node.attrs.name.empty()) graphs_have_unnamed_nodes = true;
+  Entries inputs{incoming[0]};
+  if (self.pass == kTrain) {
+    const Entries arrays{node.inputs[0], {pointer, 0, 0},
+                         node.inputs.size() > 1 ? node.inputs[1] : nnvm::NodeEntry(pointer, 1, 0)};
+    const int64_t saved = self.op.describe(node.attrs)->saved;
+    for (int array = 0; array < kArrays; ++array) {
+      if (saved >> array & 1) inputs.push_back(arrays[array]);
+    }
+  } else {  // the two gradient operators are linear, and each other's transpose
+    inputs.insert(inputs.end(), node.inputs.begin() + 1, node.inputs.end());
+  }
+  const std::string& op = self.pass == kBackward ? self.op.tangent_name : self.op.backward_name;
+  const std::string name = node.attrs.name + "_backward";
+  Entries result{nnvm::NodeEntry(make_node(op.c_str(), name, &inputs, &node.attrs.dict, &pointer))};
+  for (size_t index = 1; index < node.inputs.size(); ++index) {
+    const Entries like{node.inputs[index]};
+    const std::string zero = name + "_zero" + std::to_string(index);
+    result.emplace_back(make_node("zeros_like", zero, &like, nullptr, &pointer));
+  }
+  return result;
+}
+
+// A node with no operator tells the quantization pass to leave this one in floating point.
+nnvm::ObjectPtr quantize(const Operator& op, const NodeAttrs& attrs) {
+  if (op.describe(attrs)->quantizable) return op.stock.quantize(attrs);
+  nnvm::ObjectPtr nothing = make_node("_copy", attrs.name, nullptr, nullptr, nullptr);
+  mirror(nothing).attrs.op = nullptr;
+  return nothing;
+}
+
+template <class Signature, class Member>
+void replace(Member& function, const Function<Signature>& with) {
+  member<Signature>(function) = with;
+}
+
+// What the forward operator and its two gradient operators have in common.
+void install_pass(nnvm::Op& target, const Operator& op, Pass pass) {
+  const Computation& self = *new Computation{op, pass};
+  for (const char* name : {"FCompute<cpu>", "FCompute<gpu>", "FComputeEx<cpu>", "FInplaceOption",
+                           "FResourceRequest"}) {
+    set_attribute(target, name, AnyFunction());
+  }
+  replace(target.attr_parser, hook(parse, op));
+  set_attribute(target, "FInferStorageType", hook(infer_storage, self));
+  set_attribute(target, "FGradient", hook(gradient, self));
+  set_attribute(target, "FStatefulComputeEx<cpu>", hook(compute_on_cpu, self));
+  set_attribute(target, "FStatefulCompute<cpu>", hook(compute_on_cpu_blobs, self));
+  set_attribute(target, "FStatefulCompute<gpu>", hook(compute_on_gpu, self));
+  set_attribute(target, "TIsMKLDNN", true);
+  if (pass == kTrain) return;
+  replace(target.get_num_inputs, hook(count_gradient_inputs, op));
+  set_attribute(target, "TIsBackward", true);
+  set_attribute(target, "TIsLayerOpBackward", true);
+}
+
+}  // namespace
+}  // namespace mxpool
+
+#define MXPOOL_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Takes over the operator of this name, or adds it. `arguments` is null-terminated, and has the
+// name, the type and the description of each, the first `inputs` of them being arrays.
+MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name, const char* backward_name,
+                                  const char* doc, int inputs, const char* const* arguments) {
+  using namespace mxpool;
+  oracle = python;
+  Operator& op = *new Operator{name, backward_name, std::string("_backward") + backward_name, {}, {}};
+  nnvm::Op& forward = register_or_get(op_registry(), op.name);
+  nnvm::Op& backward = register_or_get(op_registry(), op.backward_name);
+  op.stock = {member<void(NodeAttrs*)>(forward.attr_parser),
+              get_attribute<decltype(op.stock.quantize)>(forward, "FQuantizedOp"),
+              member<uint32_t(const NodeAttrs&)>(forward.get_num_outputs),
+              member<uint32_t(const NodeAttrs&)>(backward.get_num_inputs),
+              get_attribute<StockCompute>(forward, "FCompute<gpu>"),
+              get_attribute<StockCompute>(backward, "FCompute<gpu>")};
+
+  forward.description = doc;
+  forward.arguments.clear();
+  for (; *arguments; arguments += 3) forward.add_argument(arguments[0], arguments[1], arguments[2]);
+  for (int index = 0; index < inputs; ++index) op.input_names.push_back(forward.arguments[index].name);
+  forward.num_inputs = inputs;
+
+  install_pass(forward, op, kTrain);
+  install_pass(backward, op, kBackward);
+  install_pass(register_or_get(op_registry(), op.tangent_name), op, kTangent);
+  replace(forward.get_num_outputs, hook(count_outputs, op));
+  set_attribute(forward, "FNumVisibleOutputs", hook(count_visible_outputs, op));
+  set_attribute(forward, "FListInputNames", hook(input_names, op));
+  set_attribute(forward, "FListOutputNames", hook(output_names, op));
+  set_attribute(forward, "FInferShape", hook(infer_shape, op));
+  set_attribute(forward, "FInferType", hook(infer_type, op));
+  set_attribute(forward, "FCreateOpState", hook(create_state, op));
+  if (op.stock.quantize) set_attribute(forward, "FQuantizedOp", hook(quantize, op));
+}
+
+// The size of the team that an operator gets.
+MXPOOL_EXPORT int mxpool_threads() { return mxpool::recommended_threads(mxpool::openmp(), true); }

@@ -1,0 +1,53 @@
+// One operator that mxpool has taken over or added, and the state of one use of it.
+#pragma once
+
+#include "answers.h"
+#include "buffers.h"
+
+namespace mxpool {
+
+using Blobs = std::vector<mxnet::TBlob>;
+using Arrays = std::vector<mxnet::NDArray>;
+using Requests = std::vector<mxnet::OpReqType>;
+using StockCompute = Function<void(const NodeAttrs&, const mxnet::OpContext&, const Blobs&,
+                                   const Requests&, const Blobs&)>;
+using Count = Function<uint32_t(const NodeAttrs&)>;
+
+struct Operator {
+  std::string name, backward_name, tangent_name;
+  // x, and then the argmax if it is an input. Otherwise the argmax is the second output, if any.
+  std::vector<std::string> input_names;
+
+  // Stock's own hooks. Null for a new operator.
+  struct Stock {
+    Function<void(NodeAttrs*)> parse;
+    Function<nnvm::ObjectPtr(const NodeAttrs&)> quantize;
+    Count outputs, backward_inputs;
+    StockCompute gpu_forward, gpu_backward;
+  } stock;
+
+  std::shared_ptr<const Description> describe(const NodeAttrs& attrs) const;
+};
+
+// Made on the caller's thread, and handed by MXNet to the forward pass and to its gradients.
+struct State {
+  std::shared_ptr<const Description> node;
+  std::shared_ptr<const Plan> plan;
+  Format format;  // of the last forward pass, which the argmax is stored in
+};
+
+// The compute hooks. They run on engine threads, and never call Python.
+struct Computation {
+  const Operator& op;
+  Pass pass;  // kTrain stands for both forward passes
+};
+
+void compute_on_cpu(const Computation&, const mxnet::OpStatePtr&, const mxnet::OpContext&,
+                    const Arrays& inputs, const Requests&, const Arrays& outputs);
+// For sparse inputs, which MXNet first makes dense.
+void compute_on_cpu_blobs(const Computation&, const mxnet::OpStatePtr&, const mxnet::OpContext&,
+                          const Blobs& inputs, const Requests&, const Blobs& outputs);
+void compute_on_gpu(const Computation&, const mxnet::OpStatePtr&, const mxnet::OpContext&,
+                    const Blobs& inputs, const Requests&, const Blobs& outputs);
+
+}  // namespace mxpool

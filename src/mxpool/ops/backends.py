@@ -1,0 +1,60 @@
+"""Which CPU backend runs a plan. Importing this module imports Numba."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+
+from .cpu.geometry import Geometry, axes_of
+from .cpu.isa import target
+from .cpu.schedule import Schedule
+from .errors import PoolingError
+from .launch import Launch
+from .onednn.lowering import Inexact, Lowering
+from .plan import Pass, Plan
+
+BACKENDS = ("numba", "onednn")
+
+
+def preference() -> str | None:
+    name = os.environ.get("MXPOOL_BACKEND") or None
+    if name not in (None, *BACKENDS):
+        raise PoolingError(f"MXPOOL_BACKEND is {name!r}, but must be numba, onednn or unset")
+    return name
+
+
+class Choice:
+    """The backend for a plan, and the reason for it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._onednn: Lowering | None = None
+        self._schedules: dict[Pass, Schedule] = {}
+        preferred = preference()
+        self.reason = "MXPOOL_BACKEND prefers it" if preferred else "the default, as the faster one"
+        if preferred == "onednn":
+            try:
+                self._onednn = Lowering(plan)
+            except Inexact as reason:
+                self.reason = f"MXPOOL_BACKEND prefers the other backend, but {reason}"
+
+    def launches(self, pass_: Pass, inner: int) -> list[Launch]:
+        """Best first. The last one can add to its result."""
+        fallback = self._schedule(pass_).launch(inner)
+        return [self._onednn.launch(pass_, inner), fallback] if self._onednn else [fallback]
+
+    def __str__(self) -> str:
+        if self._onednn:
+            return f"onednn: {self.reason}"
+        inner = max(self.plan.layout.inner(self.plan.shape), 1)
+        forward, backward = (self._schedule(p).strategy(inner) for p in (Pass.INFER, Pass.BACKWARD))
+        return f"numba ({target().name}, forward {forward}, backward {backward}): {self.reason}"
+
+    def _schedule(self, pass_: Pass) -> Schedule:
+        if pass_ not in self._schedules:
+            self._schedules[pass_] = Schedule(self.plan, self._geometry, pass_)
+        return self._schedules[pass_]
+
+    @cached_property
+    def _geometry(self) -> Geometry:
+        return axes_of(self.plan)

@@ -1,0 +1,1 @@
+"""The Numba backend: vector kernels for every plan."""

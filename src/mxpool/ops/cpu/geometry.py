@@ -1,0 +1,134 @@
+"""A plan's windows, reduced to the fewest axes and turned to face the way a pass runs.
+
+Every pass is a gather: a *target* position combines some *source* positions. Forward, these are an
+output and its window. Backward, they are an input and the outputs whose windows hold it, so each
+gradient is written once, in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..plan import Plan
+from ..windows import Table
+
+#: Backward, rows shorter than this are joined under a global window, to fill the vectors.
+_SHORT_ROW = 64
+
+
+class Taps(NamedTuple):
+    """Target `t` gathers sources ``first[t] + step * i`` for ``i < count[t]``, of `sources`."""
+
+    first: Table
+    count: Table
+    step: int
+    sources: int
+
+    @property
+    def targets(self) -> int:
+        return len(self.first)
+
+    def transposed(self) -> Taps:
+        """For each source, the targets that gather it."""
+        # Targets that gather a source agree with it modulo the step. Among those that agree, first
+        # and last taps ascend, so the ones that reach it are a run, which bisection finds.
+        def ordinal(position: Table) -> Table:
+            return position if self.step == 1 else position % self.step * self.sources + position
+
+        (order,) = self.count.nonzero()
+        if not len(order):
+            nothing = np.zeros(self.sources, np.int64)
+            return Taps(nothing, nothing, 1, self.targets)
+        step = 1
+        if self.step > 1:
+            residue = self.first[order] % self.step
+            by_residue = np.argsort(residue, kind="stable")
+            order, neighbours = order[by_residue], np.diff(residue[by_residue]) == 0
+            step = int(np.diff(order)[neighbours].min()) if neighbours.any() else 1
+        first = self.first[order]
+        last = first + (self.count[order] - 1) * self.step
+        sources = ordinal(np.arange(self.sources))
+        begin = ordinal(last).searchsorted(sources, "left")
+        count = ordinal(first).searchsorted(sources, "right") - begin
+        return Taps(order.take(begin, mode="clip") * (count > 0), count, step, self.targets)
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    taps: Taps
+    #: Per output, this axis's factor in an average's divisor.
+    divisor: Table
+    #: Per input, this axis's term in a *key*; a joined axis has one table per part.
+    #: Within a window, keys ascend in row-major order and differ by less than the window's volume,
+    #: so the low byte of a winner's key names it in a window of up to 256 positions.
+    key_parts: tuple[Table, ...]
+
+    @property
+    def key(self) -> Table:
+        return outer(np.add, self.key_parts)
+
+    @property
+    def is_identity(self) -> bool:
+        first, count, _, length = self.taps
+        return len(first) == length and bool(
+            ((first == np.arange(length)) & (count == 1) & (self.divisor == 1)).all()
+        )
+
+    @property
+    def is_global(self) -> bool:
+        return self.taps.targets == 1 and self.taps.count[0] == self.taps.sources
+
+    def joined(self, last: Axis) -> Axis:
+        """One axis for this and the global axis after it, whose windows are contiguous."""
+        first, count, _, length = self.taps
+        width = last.taps.sources
+        taps = Taps(first * width, count * width, 1, length * width)
+        return Axis(taps, self.divisor * last.divisor[0], self.key_parts + last.key_parts)
+
+
+def outer(combine: np.ufunc, tables: tuple[np.ndarray, ...] | list[np.ndarray]) -> np.ndarray:
+    """Every combination of the tables' entries, in row-major order."""
+    result = tables[0] if tables else np.full(1, combine.identity)
+    for table in tables[1:]:
+        result = combine.outer(result, table).ravel()
+    return result
+
+
+class Geometry(NamedTuple):
+    """The axes that pooling acts on, and the lengths of those before and after that it copies."""
+
+    leading: int
+    axes: tuple[Axis, ...]
+    trailing: int
+
+
+def axes_of(plan: Plan) -> Geometry:
+    axes: list[Axis] = []
+    weight = 1
+    for windows in reversed(plan.windows):
+        first, count = windows.in_data()
+        taps = Taps(first, count, windows.step, windows.length)
+        axes.insert(0, Axis(taps, plan.divisors(windows), (np.arange(windows.length) * weight,)))
+        span = max(int(count.max()) - 1, 0) * windows.step + 1
+        weight *= windows.length if plan.params.return_indices else span
+    axes[0] = replace(axes[0], divisor=axes[0].divisor * (plan.params.divisor or 1))
+    before, after = [], []
+    if not plan.params.return_indices:  # whose keys are flat positions, and need every axis
+        while len(axes) > 1 and axes[-1].is_identity:
+            after.append(axes.pop().taps.sources)
+        while len(axes) > 1 and axes[0].is_identity:
+            before.append(axes.pop(0).taps.sources)
+    return Geometry(math.prod(before), tuple(axes), math.prod(after))
+
+
+def with_long_rows(axes: tuple[Axis, ...], backward: bool) -> tuple[Axis, ...]:
+    """`axes`, with global ones at the end joined to the axis before."""
+    while len(axes) > 1 and axes[-1].is_global and axes[-2].taps.step == 1:
+        if backward and axes[-1].taps.sources >= _SHORT_ROW:
+            break  # the table would have an entry for each input of a large plane
+        axes = (*axes[:-2], axes[-2].joined(axes[-1]))
+    return axes

@@ -1,0 +1,37 @@
+"""The instruction set that kernels are compiled for.
+
+It is Numba's target: the host, unless ``NUMBA_CPU_NAME`` and ``NUMBA_CPU_FEATURES`` say otherwise.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    vector_bytes: int
+    #: Vectors that a kernel works on at once: enough to hide latency, few enough not to spill.
+    members: int
+    #: The narrowest element, in bits, that has masked loads and stores.
+    narrowest_mask: float
+    #: Whether float16 converts in hardware.
+    has_f16c: bool
+
+
+@cache
+def target() -> Isa:
+    listed = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    features = {name[1:] for name in listed.split(",") if name.startswith("+")}
+    f16c = "f16c" in features
+    if features >= {"avx512f", "avx512bw", "avx512vl", "avx512dq"}:
+        return Isa("AVX-512", 64, 4, 8, f16c)
+    if "avx2" in features:
+        return Isa("AVX2", 32, 2, 32, f16c)
+    return Isa("SSE", 16, 2, math.inf, f16c)

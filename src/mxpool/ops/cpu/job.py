@@ -1,0 +1,84 @@
+"""The constants of one kernel run, as the scheduler writes them and a kernel reads them."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+#: Kernels load whole vectors, so this follows each table. Ones are harmless as numbers and as
+#: integers, where the next table's bytes could be subnormal numbers, which are slow.
+_PADDING = {np.dtype(t): np.ones(32, t).tobytes() for t in (np.int32, np.float32, np.float64)}
+
+
+class Job(NamedTuple):
+    """64-bit words, followed in memory by the tables.
+
+    Memory is seen as ``(plane, row, column, channel)``: a plane is one `outer` index, and the rows
+    are all spatial axes but the last. A kernel works on several planes or several vectors of
+    channels at once, a *pack*. Lengths are in elements.
+    """
+
+    kernel: Any  # the address of void kernel(Call*, int64 box)
+    boxes: Any
+
+    # The work is groups x rows x columns x blocks, cut into boxes of at most this size.
+    groups: Any
+    rows: Any
+    columns: Any
+    blocks: Any
+    box_groups: Any
+    box_rows: Any
+    box_columns: Any
+    box_blocks: Any
+
+    # Member m of a pack is at plane group + m * member_planes, and at channel
+    # block * block_channels + m * member_channels.
+    planes: Any
+    channels: Any
+    member_planes: Any
+    block_channels: Any
+    member_channels: Any
+
+    source_plane: Any
+    source_row: Any
+    target_plane: Any
+    target_row: Any
+
+    # From one tap to the next, in rows and columns.
+    depth_step: Any
+    row_step: Any
+    column_step: Any
+
+    # How far ahead to prefetch, or 0.
+    source_ahead: Any
+    target_ahead: Any
+
+    chunk: Any  # targets per vector, where lanes run along a row
+    batch: Any  # column taps that are handled together
+
+    # Byte offsets of tables. Per target row: its first source row, and its taps by depth and height.
+    row_first: Any = 0
+    row_depth: Any = 0
+    row_height: Any = 0
+    # Per target column: its first source column, and its taps.
+    column_first: Any = 0
+    column_count: Any = 0
+    # Per chunk: the least first and the greatest count of its columns.
+    chunk_first: Any = 0
+    chunk_count: Any = 0
+    # What the reducer asked to have for each row and column; see Reducer.tags.
+    source_row_tag: Any = 0
+    source_column_tag: Any = 0
+    target_row_tag: Any = 0
+    target_column_tag: Any = 0
+
+    def to_bytes(self, tables: Mapping[str, np.ndarray]) -> bytes:
+        offsets, parts, end = {}, [], 8 * len(self)
+        for name, table in tables.items():
+            padding = _PADDING[table.dtype]
+            parts += [table.data, padding]
+            offsets[name], end = end, end + table.nbytes + len(padding)
+        return b"".join([struct.pack(f"{len(self)}q", *self._replace(**offsets)), *parts])

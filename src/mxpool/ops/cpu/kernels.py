@@ -1,0 +1,147 @@
+"""The loop nests, one per way of laying vector lanes over the data.
+
+Each is generic over reducer, dtype and vector width, serves every pass, and computes one box of
+the work. No target is ever shared between boxes, so results do not depend on the thread count.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from . import steps as s
+from .site import Recipe
+
+Kernel = Callable[[Any, int], None]
+
+
+def across_channels(recipe: Recipe) -> Kernel:
+    """Lanes are channels. A window is reduced in registers."""
+
+    def kernel(call: Any, index: int) -> None:
+        work = s.open_call(recipe, call)
+        box = s.box_at(work, index)
+        for group in range(*box.groups):
+            pack = s.pack_at(work, box, group)
+            for row in range(*box.rows):
+                window = s.rows_of(work, row)
+                for column in range(*box.columns):
+                    first, taps = s.columns_of(work, column)
+                    for block in range(*box.blocks):
+                        lanes = s.across(block)
+                        anchor = s.anchor_at(work, pack, row, column, lanes)
+                        state, rows = s.identity(work), window
+                        for _ in range(window.taps):
+                            for tap in range(taps):
+                                at = first + tap * work.job.column_step
+                                state = s.take(work, state, anchor, pack, rows.row, at, lanes)
+                            rows = s.next_row(work, rows)
+                        s.write(work, state, pack, row, column, lanes)
+
+    return kernel
+
+
+def across_channels_long(recipe: Recipe) -> Kernel:
+    """Lanes are channels. A large window is read in memory order, into totals on the stack."""
+
+    def kernel(call: Any, index: int) -> None:
+        work = s.open_call(recipe, call)
+        box = s.box_at(work, index)
+        totals = s.block_totals(work)
+        first_block, blocks = box.blocks[0], box.blocks[1] - box.blocks[0]
+        for group in range(*box.groups):
+            pack = s.pack_at(work, box, group)
+            for row in range(*box.rows):
+                for column in range(*box.columns):
+                    first, taps = s.columns_of(work, column)
+                    rows = s.rows_of(work, row)
+                    for block in range(blocks):
+                        s.clear_total(work, totals, block)
+                    for _ in range(rows.taps):
+                        done = 0
+                        while done < taps:
+                            batch = range(done, min(done + work.job.batch, taps))
+                            for block in range(blocks):
+                                lanes = s.across(first_block + block)
+                                anchor = s.anchor_at(work, pack, row, column, lanes)
+                                state = s.identity(work)
+                                for tap in batch:
+                                    at = first + tap * work.job.column_step
+                                    state = s.take(work, state, anchor, pack, rows.row, at, lanes)
+                                s.add_to_total(work, totals, block, state)
+                            done += work.job.batch
+                        rows = s.next_row(work, rows)
+                    for block in range(blocks):
+                        lanes = s.across(first_block + block)
+                        s.write(work, s.total_at(totals, block), pack, row, column, lanes)
+
+    return kernel
+
+
+def along_rows(recipe: Recipe) -> Kernel:
+    """Lanes are neighbouring targets, which pick their taps out of a strip of a source row."""
+    separable = recipe.reducer.separable
+
+    def kernel(call: Any, index: int) -> None:
+        work = s.open_call(recipe, call)
+        box = s.box_at(work, index)
+        for group in range(*box.groups):
+            pack = s.pack_at(work, box, group)
+            for row in range(*box.rows):
+                window = s.rows_of(work, row)
+                for number in range(*box.columns):
+                    chunk = s.chunk_at(work, number)
+                    anchor = s.anchor_at(work, pack, row, chunk.column, chunk.lanes)
+                    state, done = s.identity(work), 0
+                    while done < chunk.taps:
+                        batch = range(done, min(done + work.job.batch, chunk.taps))
+                        at, rows = chunk.first + done * work.job.column_step, window
+                        if separable:
+                            strip = s.blank_strip(work)
+                            for _ in range(window.taps):
+                                later = s.read_strip(work, pack, rows.row, at)
+                                strip, rows = s.extend_strip(work, strip, later), s.next_row(work, rows)
+                            for tap in batch:
+                                state = s.pick(work, state, anchor, strip, chunk, done, tap)
+                        else:
+                            for _ in range(window.taps):
+                                strip = s.read_strip(work, pack, rows.row, at)
+                                for tap in batch:
+                                    state = s.pick(work, state, anchor, strip, chunk, done, tap)
+                                rows = s.next_row(work, rows)
+                        done += work.job.batch
+                    s.write(work, state, pack, row, chunk.column, chunk.lanes)
+
+    return kernel
+
+
+def along_windows(recipe: Recipe) -> Kernel:
+    """Lanes are neighbouring taps of one wide window, and are combined at its end."""
+    width = recipe.lanes
+
+    def kernel(call: Any, index: int) -> None:
+        work = s.open_call(recipe, call)
+        box = s.box_at(work, index)
+        for group in range(*box.groups):
+            pack = s.pack_at(work, box, group)
+            for row in range(*box.rows):
+                for column in range(*box.columns):
+                    first, taps = s.columns_of(work, column)
+                    rows, lanes = s.rows_of(work, row), s.along(first + taps)
+                    anchor = s.anchor_at(work, pack, row, column, s.single())
+                    state, total, room = s.identity(work), s.scalar_total(work), work.job.batch
+                    for _ in range(rows.taps):
+                        for at in range(first, first + taps, width):
+                            state = s.take(work, state, anchor, pack, rows.row, at, lanes)
+                            room -= 1
+                            if room == 0:
+                                total = s.add_lanes(work, total, state)
+                                state, room = s.identity(work), work.job.batch
+                        rows = s.next_row(work, rows)
+                    total = s.add_lanes(work, total, state)
+                    s.write(work, total, pack, row, column, s.single())
+
+    return kernel
+
+
+STRATEGIES = (across_channels, across_channels_long, along_rows, along_windows)

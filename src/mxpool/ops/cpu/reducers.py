@@ -1,0 +1,264 @@
+"""What each pool type computes, forward and backward, as formulas on vectors.
+
+To add a pool type, write its reducer and its gradient's, and list them in `reducer_for`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ..params import Params
+from ..plan import Pass
+from . import vector as v
+from .geometry import Axis
+from .site import Site
+from .vector import F64, Value, where
+
+State = tuple[Value, ...]
+Tags = tuple[np.ndarray | None, np.ndarray | None]
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """The plain sum of a target's sources. Other reducers override the steps that differ:
+
+        state = identity
+        for each source:  state = extend(state, term(read(source), anchor(target)))
+        write(target, state)
+    """
+
+    #: Whether a term is the same for every target, so rows can be combined before columns.
+    separable: ClassVar[bool] = True
+    #: Whether rounding error grows with the number of terms.
+    sums: ClassVar[bool] = True
+    #: Whether the axes' tags are numbers that multiply, or integers that add.
+    tags_multiply: ClassVar[bool] = True
+
+    @property
+    def accumulator(self) -> str | None:
+        """A type to compute in, if the dtype's own is too narrow."""
+        return None
+
+    def tags(self, axis: Axis) -> Tags:
+        """Tables with an entry per source and per target of an axis, for `Site.tag`."""
+        return None, None
+
+    def identity(self, number: Value, index: Value) -> State:
+        """Given zeros of both kinds, the state that no term has gone into."""
+        return (number,)
+
+    def read(self, source: Site) -> State:
+        return (source.load("source"),)
+
+    def anchor(self, target: Site) -> State:
+        return ()
+
+    def term(self, sample: State, anchor: State) -> State:
+        return sample
+
+    def extend(self, state: State, later: State) -> State:
+        """Combine with terms that all come later in row-major order."""
+        return (state[0] + later[0],)
+
+    def merge(self, state: State, other: State) -> State:
+        """Combine with terms in any order."""
+        return self.extend(state, other)
+
+    def write(self, target: Site, state: State) -> None:
+        target.put(state[0])
+
+
+@dataclass(frozen=True)
+class Average(Reducer):
+    """y = sum(x) / divisor"""
+
+    def tags(self, axis: Axis) -> Tags:
+        return None, axis.divisor
+
+    def write(self, target: Site, state: State) -> None:
+        target.put(state[0] / target.tag())
+
+
+@dataclass(frozen=True)
+class AverageGradient(Reducer):
+    """dx = sum(dy / divisor)"""
+
+    def tags(self, axis: Axis) -> Tags:
+        return 1 / axis.divisor, None
+
+    def read(self, source: Site) -> State:
+        return (source.load("source") * source.tag(),)
+
+
+@dataclass(frozen=True)
+class Max(Reducer):
+    """y = max(x), which is NaN if any x is, and the lowest finite value if there is no x."""
+
+    sums = False
+    tags_multiply = False
+
+    def tags(self, axis: Axis) -> Tags:
+        return None, np.where(axis.taps.count > 0, 0, NO_TAPS)
+
+    def identity(self, number: Value, index: Value) -> State:
+        return (number - math.inf,)
+
+    def extend(self, state: State, later: State) -> State:
+        return (where(state[0].is_number(), v.maximum(state[0], later[0]), state[0]),)
+
+    def write(self, target: Site, state: State) -> None:
+        target.put(where(_has_no_taps(target), target.dtype.lowest, state[0]))
+
+
+#: A tag that stays negative when the other axes' keys are added to it.
+NO_TAPS = -(2**31)
+
+
+def _has_no_taps(target: Site) -> Value:
+    row, column = target.tags()
+    return (row | column) < 0
+
+
+def _beats(a: Value, b: Value) -> Value:
+    return b.is_number() & ~(a <= b)
+
+
+@dataclass(frozen=True)
+class ArgMax(Max):
+    """As Max, and argmax = the key of the first x that equals y, or -1 if there is no x."""
+
+    argmax_dtype: str
+
+    def tags(self, axis: Axis) -> Tags:
+        key = axis.key
+        return key, np.where(axis.taps.count > 0, key[axis.taps.first], NO_TAPS)
+
+    def identity(self, number: Value, index: Value) -> State:
+        return number - math.inf, index
+
+    def read(self, source: Site) -> State:
+        return source.load("source"), source.tag()
+
+    def extend(self, state: State, later: State) -> State:
+        return select(_beats(later[0], state[0]), later, state)
+
+    def merge(self, state: State, other: State) -> State:
+        earlier_tie = ~_beats(state[0], other[0]) & (other[1] < state[1])
+        return select(_beats(other[0], state[0]) | earlier_tie, other, state)
+
+    def write(self, target: Site, state: State) -> None:
+        super().write(target, state)
+        # -inf never beats the identity. If it is the maximum, every tap ties and the first wins.
+        first = where(_has_no_taps(target), -1, target.tag())
+        target.store("argmax", where(state[0] == -math.inf, first, state[1]), self.argmax_dtype)
+
+
+def select(condition: Value, a: State, b: State) -> State:
+    return tuple(where(condition, x, y) for x, y in zip(a, b, strict=True))
+
+
+@dataclass(frozen=True)
+class MaxGradient(Reducer):
+    """dx = sum(dy of the windows whose argmax is this input's key)"""
+
+    argmax_dtype: str
+
+    separable = False
+    tags_multiply = False
+
+    def tags(self, axis: Axis) -> Tags:
+        return None, axis.key
+
+    def read(self, source: Site) -> State:
+        return source.load("source"), self._argmax(source)
+
+    def anchor(self, target: Site) -> State:
+        return (self._key(target),)
+
+    def term(self, sample: State, anchor: State) -> State:
+        return (where(sample[1] == anchor[0], sample[0], -0.0),)  # adding -0.0 is a masked add
+
+    def _argmax(self, output: Site) -> Value:
+        return output.load("argmax", self.argmax_dtype)
+
+    def _key(self, input_: Site) -> Value:
+        return input_.tag() & 0xFF if self.argmax_dtype == "uint8" else input_.tag()
+
+
+@dataclass(frozen=True)
+class MaxTangent(MaxGradient):
+    """ddy = ddx at the argmax"""
+
+    def tags(self, axis: Axis) -> Tags:
+        return axis.key, None
+
+    def read(self, source: Site) -> State:
+        return source.load("source"), self._key(source)
+
+    def anchor(self, target: Site) -> State:
+        return (self._argmax(target),)
+
+
+def _power(x: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return x
+    square = _power(x * x, exponent // 2)
+    return square * x if exponent % 2 else square
+
+
+@dataclass(frozen=True)
+class Lp(Reducer):
+    """y = the real p-th root of sum(x ** p), for p > 1"""
+
+    p: int
+
+    @property
+    def accumulator(self) -> str | None:
+        return "float64" if self.p > 2 else None  # ordinary values overflow float32 as p grows
+
+    def read(self, source: Site) -> State:
+        return (_power(source.load("source"), self.p),)
+
+    def write(self, target: Site, state: State) -> None:
+        (total,) = state
+        if self.p == 2:
+            target.put(v.math("sqrt", total))
+        else:
+            size = v.math("pow", v.math("fabs", total.to(F64)), 1 / self.p)
+            target.put(v.math("copysign", size, total))
+
+
+@dataclass(frozen=True)
+class LpGradient(Reducer):
+    """dx = sum(dy * (x / y) ** (p - 1)), over the windows whose y is not 0"""
+
+    p: int
+
+    separable = False
+
+    def read(self, source: Site) -> State:
+        return source.load("source"), source.load("y")
+
+    def anchor(self, target: Site) -> State:
+        return (target.load("x"),)
+
+    def term(self, sample: State, anchor: State) -> State:
+        (dy, y), (x,) = sample, anchor
+        return (where(y == 0, 0, dy * _power(x / y, self.p - 1)),)
+
+
+def reducer_for(params: Params, pass_: Pass) -> Reducer:
+    backward = pass_ is Pass.BACKWARD
+    if argmax := params.argmax_dtype:
+        if pass_ is Pass.INFER and not params.return_indices:
+            return Max()
+        return {Pass.BACKWARD: MaxGradient, Pass.TANGENT: MaxTangent}.get(pass_, ArgMax)(argmax)
+    if params.pool_type == "avg":
+        return AverageGradient() if backward else Average()
+    if p := params.power:
+        return LpGradient(p) if backward else Lp(p)
+    return Reducer()

@@ -1,0 +1,149 @@
+"""How a reducer reaches memory: a `Site` is one position in every member of a pack."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from llvmlite import ir
+
+from ..dtypes import DType
+from ..launch import WORD
+from . import memory
+from . import vector as v
+from .isa import target
+from .job import Job
+from .staging import Static
+from .vector import I8, I32, I64, Value
+
+if TYPE_CHECKING:
+    from .reducers import Reducer
+
+
+@dataclass(frozen=True)
+class Recipe(Static):
+    """All that a kernel is specialised on. No size is part of it."""
+
+    reducer: Reducer
+    dtype: DType
+
+    @property
+    def accumulator(self) -> str:
+        return self.reducer.accumulator or self.dtype.accumulator
+
+    @property
+    def number(self) -> ir.Type:
+        return memory.ELEMENTS[self.accumulator]
+
+    @property
+    def index(self) -> ir.Type:
+        """The integer type with as many lanes to a vector as `number`."""
+        return ir.IntType(v.bits(self.number))
+
+    @property
+    def lanes(self) -> int:
+        return 8 * target().vector_bytes // v.bits(self.number)
+
+
+class Buffers(NamedTuple):
+    job: Value
+    source: Value
+    result: Value
+    x: Value
+    y: Value
+    argmax: Value
+
+
+class Work(NamedTuple):
+    """A Call and its Job, in registers."""
+
+    recipe: Recipe
+    job: Job
+    buffers: Buffers
+    add: Value
+
+    @classmethod
+    def of(cls, recipe: Recipe, call: Value) -> Work:
+        buffers = Buffers(*(word(call, WORD[name], I8.as_pointer()) for name in Buffers._fields))
+        job = Job(*(word(buffers.job, index) for index in range(len(Job._fields))))
+        return cls(recipe, job, buffers, word(call, WORD["add"]) > 0)
+
+    def table(self, name: str, index: Value, lanes: int = 0, element: ir.Type = I32) -> Value:
+        start = memory.address(self.buffers.job, I8, getattr(self.job, name))
+        return memory.load(memory.address(start, element, index), lanes)
+
+
+def word(base: Value, index: int, element: ir.Type = I64) -> Value:
+    return memory.load(memory.address(base, element, index))
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    work: Work
+    #: "source" or "target".
+    side: str
+    #: Where each member starts, and the distance from there.
+    origin: Value
+    offset: Value
+    row: Value
+    column: Value
+    #: Whether lanes are columns. Otherwise they are channels of one column.
+    along_row: bool
+    #: Per member, how many lanes exist. None for a site of one element.
+    count: Value | None = None
+    #: Whether the lanes that do not exist may be read too or, at a target, overwritten.
+    has_room: Value | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.work.recipe.dtype
+
+    def load(self, buffer: str, dtype: str = "") -> Value:
+        """Numbers of the data's dtype, or else integers of `dtype`."""
+        recipe = self.work.recipe
+        pointer = self._pointer(buffer, dtype)
+        if self.count is None or self.has_room is None:
+            stored = memory.load(pointer)
+        else:
+            stored = memory.load_lanes(pointer, recipe.lanes, self.count, self.has_room)
+        element = recipe.index if dtype else recipe.number
+        return memory.decode(stored, dtype or self.dtype.name, element)
+
+    def store(self, buffer: str, value: Value, dtype: str = "") -> None:
+        pointer = self._pointer(buffer, dtype)
+        stored = memory.encode(value, dtype or self.dtype.name)
+        if self.count is None or self.has_room is None:
+            memory.store(pointer, stored)
+        else:
+            whole = (self.has_room & ~self.work.add) | (self.count[-1] >= stored.lanes)
+            memory.store_lanes(pointer, stored, self.count, whole)
+
+    def put(self, value: Value) -> None:
+        """Write or add the result, as the call asks."""
+        self.prefetch("result")
+        write = ~self.work.add
+        self.store("result", memory.either(write, lambda: value, lambda: value + self.load("result")))
+
+    def prefetch(self, buffer: str) -> None:
+        """Start to fetch what this site will have moved on to, if the job's data is not cached."""
+        ahead = getattr(self.work.job, f"{self.side}_ahead")
+        with v.builder().if_then((ahead > 0).only):
+            pointer = self._pointer(buffer, "")
+            memory.prefetch(memory.address(pointer, pointer.type.pointee, ahead))
+
+    def tags(self) -> tuple[Value, Value]:
+        """The reducer's table entries for this row and this column."""
+        recipe = self.work.recipe
+        element = recipe.number if recipe.reducer.tags_multiply else I32
+        lanes = recipe.lanes if self.along_row else 0
+        row = self.work.table(f"{self.side}_row_tag", self.row, 0, element)
+        column = self.work.table(f"{self.side}_column_tag", self.column, lanes, element)
+        return (row, column) if row.is_float else (row.to(recipe.index), column.to(recipe.index))
+
+    def tag(self) -> Value:
+        row, column = self.tags()
+        return row * column if row.is_float else row + column
+
+    def _pointer(self, buffer: str, dtype: str) -> Value:
+        element = memory.ELEMENTS[dtype or self.dtype.name]
+        return memory.address(getattr(self.work.buffers, buffer), element, self.origin, self.offset)

@@ -1,0 +1,116 @@
+"""`staged`: call a function on `Value`s from a Numba kernel.
+
+A staged function runs while its caller is compiled, and the instructions that it emits take the
+place of the call. Kernels stay plain loops, and the vector code inside them is generic Python.
+
+Arguments and results are Values, tuples of them (named or not), and `Static` objects. A kernel
+sees a lone int64 or boolean as Numba's own type, and any other Value as an opaque one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core.datamodel import default_manager
+from numba.core.imputils import lower_constant
+from numba.extending import intrinsic, models, register_model, typeof_impl
+
+from .vector import I1, I64, Value, builder, emitting_to
+
+
+class Static:
+    """A hashable object that kernels pass around, and that exists only while they compile."""
+
+
+class _StaticType(types.Dummy):
+    def __init__(self, value: Static) -> None:
+        self.value = value
+        super().__init__(repr(value))
+
+
+class _Registers(types.Type):
+    def __init__(self, member: ir.Type, count: int) -> None:
+        self.llvm = ir.ArrayType(member, count)
+        super().__init__(f"Registers({self.llvm})")
+
+
+register_model(_StaticType)(models.OpaqueModel)
+typeof_impl.register(Static)(lambda value, _: _StaticType(value))
+lower_constant(_StaticType)(lambda context, *_: context.get_dummy_value())
+register_model(_Registers)(lambda dmm, type_: models.PrimitiveModel(dmm, type_, type_.llvm))
+
+
+def _like(model: Any, items: Iterable[Any]) -> Any:
+    """A tuple of the class `model`."""
+    return model(*items) if hasattr(model, "_fields") else tuple(items)
+
+
+def _typeof(tree: Any) -> types.Type:
+    if tree is None:
+        return types.none
+    if isinstance(tree, Static):
+        return _StaticType(tree)
+    if isinstance(tree, tuple):
+        return types.BaseTuple.from_types(list(map(_typeof, tree)), type(tree))
+    native = {I64: types.int64, I1: types.boolean}.get(tree.type)
+    return native if native and len(tree.members) == 1 else _Registers(tree.type, len(tree.members))
+
+
+def _unpack(type_: types.Type, value: ir.Value) -> Any:
+    if isinstance(type_, _StaticType):
+        return type_.value
+    if isinstance(type_, types.BaseTuple):
+        items = (_unpack(item, builder().extract_value(value, i)) for i, item in enumerate(type_))
+        return _like(getattr(type_, "instance_class", tuple), items)
+    if isinstance(type_, _Registers):
+        return Value(*(builder().extract_value(value, i) for i in range(type_.llvm.count)))
+    return Value(value)
+
+
+def _pack(context: Any, type_: types.Type, tree: Any) -> ir.Value:
+    if tree is None or isinstance(tree, Static):
+        return context.get_dummy_value()
+    if isinstance(tree, tuple):
+        items = [_pack(context, *item) for item in zip(type_, tree, strict=True)]
+    elif isinstance(type_, _Registers):
+        items = list(tree.members)
+    else:
+        return tree.only
+    result = ir.Constant(context.get_value_type(type_), ir.Undefined)
+    for index, item in enumerate(items):
+        result = builder().insert_value(result, item, index)
+    return result
+
+
+def _run(function: Callable[..., Any], to: ir.IRBuilder, types_: Any, values: Any) -> Any:
+    with emitting_to(to):
+        return function(*map(_unpack, types_, values))
+
+
+@cache
+def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> types.Type:
+    """Found by running the function on a scrap module."""
+    llvm = [default_manager.lookup(type_).get_value_type() for type_ in arguments]
+    scrap = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), llvm), "scrap")
+    return _typeof(_run(function, ir.IRBuilder(scrap.append_basic_block()), arguments, scrap.args))
+
+
+def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+    def define(_: Any, *arguments: types.Type) -> Any:
+        arguments = tuple(map(types.unliteral, arguments))
+        result = _result_type(function, arguments)
+
+        def emit(context: Any, to: ir.IRBuilder, _: Any, packed: list[ir.Value]) -> ir.Value:
+            values = [to.extract_value(packed[0], i) for i in range(len(arguments))]
+            tree = _run(function, to, arguments, values)
+            with emitting_to(to):
+                return _pack(context, result, tree)
+
+        return result(types.StarArgTuple.from_types(arguments)), emit
+
+    define.__name__ = function.__name__
+    return intrinsic(define)  # type: ignore[no-any-return]

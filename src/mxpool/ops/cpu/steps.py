@@ -1,0 +1,334 @@
+"""The steps that kernels are made of. Each is staged: it becomes a few instructions in place."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from . import memory
+from . import vector as v
+from .isa import target
+from .reducers import State, select
+from .site import Recipe, Site, Work
+from .staging import staged
+from .vector import F64, I32, I64, Operand, Value, where
+
+#: The most channels whose totals `across_channels_long` keeps at once: 16 KiB of them.
+TOTAL_CHANNELS = 2048
+
+
+def strip_vectors(recipe: Recipe) -> int:
+    """How many vectors of a source row `along_rows` holds at once."""
+    return 2 if recipe.reducer.separable else 1
+
+
+# Where the work is
+
+
+class Box(NamedTuple):
+    """(begin, end) on each axis of the work."""
+
+    groups: Any
+    rows: Any
+    columns: Any
+    blocks: Any
+
+
+class Side(NamedTuple):
+    #: Where each member starts.
+    origin: Value
+    #: The last offset from there at which whole vectors may be accessed.
+    room: Value
+
+
+class Pack(NamedTuple):
+    source: Side
+    target: Side
+
+
+class Rows(NamedTuple):
+    """A cursor over the source rows of one target row."""
+
+    taps: Value
+    row: Value
+    height: Value
+    left: Value
+
+
+class Columns(NamedTuple):
+    first: Value
+    taps: Value
+
+
+@staged
+def open_call(recipe: Recipe, call: Value) -> Work:
+    # Window loops run two or three times. Unrolling them costs compile time and run time.
+    v.builder().function.attributes.add("optsize")
+    return Work.of(recipe, call)
+
+
+@staged
+def box_at(work: Work, index: Value) -> Box:
+    ranges = []
+    for axis in reversed(Box._fields):
+        length, size = getattr(work.job, axis), getattr(work.job, f"box_{axis}")
+        boxes = (length + size - 1) // size
+        begin, index = index % boxes * size, index // boxes
+        ranges.append((begin, v.minimum(begin + size, length)))
+    return Box(*reversed(ranges))
+
+
+def _members() -> Value:
+    return v.pack([v.constant(member, I64) for member in range(target().members)])
+
+
+@staged
+def pack_at(work: Work, box: Box, group: Value) -> Pack:
+    job, lanes = work.job, work.recipe.lanes
+    # Members past the last plane repeat the first, and write the same values to the same place.
+    plane = group + _members() * job.member_planes
+    plane = where(plane < job.planes, plane, group)
+    channel = _members() * job.member_channels
+
+    def side(plane_length: Value) -> Side:
+        origin = plane * plane_length + channel
+        furthest = reduce(v.maximum, map(Value, origin.members))
+        return Side(origin, job.planes * plane_length - furthest - lanes)
+
+    # A box with all the channels is contiguous and is written in order, so spare lanes may land on
+    # any of its later targets.
+    last_row = (box.groups[1] - 1 - group) * job.target_plane + (box.rows[1] - 1) * job.target_row
+    end = last_row + v.minimum(box.columns[1] * job.chunk * job.channels, job.target_row)
+    room = where(job.box_blocks == job.blocks, end - channel[-1] - lanes, -1)
+    target_ = side(job.target_plane)
+    return Pack(side(job.source_plane), target_._replace(room=v.minimum(target_.room, room)))
+
+
+@staged
+def rows_of(work: Work, row: Value) -> Rows:
+    first, depth, height = (
+        work.table(name, row).to(I64) for name in ("row_first", "row_depth", "row_height")
+    )
+    return Rows(depth * height, first, height, height)
+
+
+@staged
+def next_row(work: Work, rows: Rows) -> Rows:
+    job, wraps = work.job, rows.left == 1
+    step = where(wraps, job.depth_step - (rows.height - 1) * job.row_step, job.row_step)
+    return rows._replace(row=rows.row + step, left=where(wraps, rows.height, rows.left - 1))
+
+
+@staged
+def columns_of(work: Work, column: Value) -> Columns:
+    return Columns(*(work.table(name, column).to(I64) for name in ("column_first", "column_count")))
+
+
+# Sites
+
+
+def _site(work: Work, pack: Pack, side: str, row: Value, column: Value, lanes: Any) -> Site:
+    """`lanes` is an `Across`, an `Along`, or () for one element."""
+    job = work.job
+    origin, room = getattr(pack, side)
+    offset = row * getattr(job, f"{side}_row")
+    if isinstance(lanes, Across):
+        channel = lanes.block * job.block_channels
+        offset = offset + channel + column * job.channels
+        count = job.channels - channel - _members() * job.member_channels
+    else:
+        offset = offset + column
+        count = lanes.end - column if lanes else None
+    along_row = isinstance(lanes, Along)
+    return Site(work, side, origin, offset, row, column, along_row, count, offset <= room)
+
+
+class Across(NamedTuple):
+    """Lanes are the channels of one block."""
+
+    block: Value
+
+
+class Along(NamedTuple):
+    """Lanes are consecutive elements of a row, up to `end`."""
+
+    end: Value
+
+
+@staged
+def across(block: Value) -> Across:
+    return Across(block)
+
+
+@staged
+def single() -> tuple[()]:
+    return ()
+
+
+# States
+
+
+def _filled(state: State, lanes: int) -> State:
+    """With every member and lane spelled out, so that a state keeps one type around a loop."""
+    members = target().members
+    return tuple(Value(*x.splat(lanes).members * (members // len(x.members))) for x in state)
+
+
+def _identity(recipe: Recipe, lanes: int, wide: bool = False) -> State:
+    number = F64 if wide and recipe.reducer.sums else recipe.number
+    zeros = v.constant(0, number), v.constant(0, recipe.index)
+    return _filled(recipe.reducer.identity(*zeros), lanes)
+
+
+def _read(site: Site) -> State:
+    site.prefetch("source")
+    return _filled(site.work.recipe.reducer.read(site), site.work.recipe.lanes)
+
+
+@staged
+def identity(work: Work) -> State:
+    return _identity(work.recipe, work.recipe.lanes)
+
+
+@staged
+def anchor_at(work: Work, pack: Pack, row: Value, column: Value, lanes: Any) -> State:
+    return work.recipe.reducer.anchor(_site(work, pack, "target", row, column, lanes))
+
+
+@staged
+def take(
+    work: Work, state: State, anchor: State, pack: Pack, row: Value, column: Value, lanes: Any
+) -> State:
+    """`state`, extended by the sources at one site."""
+    reducer = work.recipe.reducer
+    site = _site(work, pack, "source", row, column, lanes)
+    extended = reducer.extend(state, reducer.term(_read(site), anchor))
+    if not isinstance(lanes, Along):
+        return extended
+    return select(memory.first_lanes(lanes.end - column, work.recipe.lanes), extended, state)
+
+
+@staged
+def write(work: Work, state: State, pack: Pack, row: Value, column: Value, lanes: Any) -> None:
+    work.recipe.reducer.write(_site(work, pack, "target", row, column, lanes), state)
+
+
+# Totals: long sums move from the accumulator to float64 every few terms
+
+
+@staged
+def along(end: Value) -> Along:
+    return Along(end)
+
+
+@staged
+def scalar_total(work: Work) -> State:
+    return _identity(work.recipe, 0, wide=True)
+
+
+@staged
+def add_lanes(work: Work, total: State, state: State) -> State:
+    """`total`, merged with every lane of `state`."""
+    merge = work.recipe.reducer.merge
+    while (half := state[0].lanes // 2) >= 1:
+        low, high = (tuple(x.shuffle(range(at, at + half)) for x in state) for at in (0, half))
+        state = merge(low, high)
+    lone = (v.each(lambda x: v.builder().extract_element(x, I32(0)), value) for value in state)
+    return merge(total, tuple(lone))
+
+
+@staged
+def block_totals(work: Work) -> tuple[Value, ...]:
+    """Room on the stack for a total per block."""
+    recipe = work.recipe
+    count = TOTAL_CHANNELS // recipe.lanes
+    arrays = (ir.ArrayType(x.type, count) for x in _identity(recipe, recipe.lanes, wide=True))
+    return tuple(Value(cgutils.alloca_once(v.builder(), array)) for array in arrays)
+
+
+def _slots(totals: tuple[Value, ...], index: Operand) -> list[Value]:
+    offsets = _members() + index * target().members
+    return [memory.address(x, x.type.pointee.element, offsets) for x in totals]
+
+
+def _set_total(totals: tuple[Value, ...], index: Value, state: State) -> None:
+    for slot, value in zip(_slots(totals, index), state, strict=True):
+        v.each(v.builder().store, value, slot)
+
+
+def _total(totals: tuple[Value, ...], index: Value) -> State:
+    return tuple(v.each(v.builder().load, slot) for slot in _slots(totals, index))
+
+
+total_at = staged(_total)
+
+
+@staged
+def clear_total(work: Work, totals: tuple[Value, ...], index: Value) -> None:
+    _set_total(totals, index, _identity(work.recipe, work.recipe.lanes, wide=True))
+
+
+@staged
+def add_to_total(work: Work, totals: tuple[Value, ...], index: Value, state: State) -> None:
+    _set_total(totals, index, work.recipe.reducer.extend(_total(totals, index), state))
+
+
+# Strips: consecutive elements of a source row, from which each lane picks its own taps
+
+
+class Chunk(NamedTuple):
+    """The targets of one vector."""
+
+    column: Value
+    lanes: Along
+    first: Value  # of any lane
+    taps: Value  # of the lane with the most
+    lane_first: Value  # less `first`
+    lane_taps: Value
+
+
+@staged
+def chunk_at(work: Work, index: Value) -> Chunk:
+    recipe, job = work.recipe, work.job
+    column = index * job.chunk
+    end = v.minimum(column + job.chunk, job.target_row)
+    first, taps = (work.table(name, index) for name in ("chunk_first", "chunk_count"))
+    lane_first, lane_taps = (
+        work.table(name, column, recipe.lanes) for name in ("column_first", "column_count")
+    )
+    lane_first, lane_taps = (lane_first - first).to(recipe.index), lane_taps.to(recipe.index)
+    return Chunk(column, Along(end), first.to(I64), taps.to(I64), lane_first, lane_taps)
+
+
+Strip = tuple[State, ...]
+
+
+@staged
+def blank_strip(work: Work) -> Strip:
+    return (_identity(work.recipe, work.recipe.lanes),) * strip_vectors(work.recipe)
+
+
+@staged
+def read_strip(work: Work, pack: Pack, row: Value, column: Value) -> Strip:
+    starts = (column + i * work.recipe.lanes for i in range(strip_vectors(work.recipe)))
+    lanes = Along(work.job.source_row)
+    return tuple(_read(_site(work, pack, "source", row, start, lanes)) for start in starts)
+
+
+@staged
+def extend_strip(work: Work, strip: Strip, later: Strip) -> Strip:
+    return tuple(map(work.recipe.reducer.extend, strip, later))
+
+
+@staged
+def pick(
+    work: Work, state: State, anchor: State, strip: Strip, chunk: Chunk, first: Value, tap: Value
+) -> State:
+    """`state`, merged with each lane's `tap`, out of a strip that starts at its tap `first`."""
+    reducer = work.recipe.reducer
+    index = chunk.lane_first + (tap - first) * work.job.column_step
+    sample = tuple(v.permute(index, *vectors) for vectors in zip(*strip, strict=True))
+    return select(chunk.lane_taps > tap, reducer.merge(state, reducer.term(sample, anchor)), state)

@@ -1,0 +1,39 @@
+"""What a CPU backend hands back: native code that runs with no Python and owns nothing."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+
+class Launch(NamedTuple):
+    #: The address of ``void entry(Call*)``, which every thread of a team calls once.
+    entry: int
+    #: The constants that `entry` reads. They may be copied anywhere, at any alignment of 8.
+    job: bytes
+    #: The largest team that is worth starting.
+    max_threads: int
+    #: Whether it honours `Call.add`.
+    can_add: bool
+
+
+class Call(ctypes.Structure):
+    """One run of a launch. The bridge's `Call` has the same fields."""
+
+    _fields_ = (
+        ("job", ctypes.c_void_p),
+        ("source", ctypes.c_void_p),
+        ("result", ctypes.c_void_p),
+        # The forward pass's arrays, for the passes that need them.
+        ("x", ctypes.c_void_p),
+        ("y", ctypes.c_void_p),
+        ("argmax", ctypes.c_void_p),
+        ("add", ctypes.c_int64),  # add to `result` instead of overwriting it
+        ("threads", ctypes.c_int64),
+        ("claimed", ctypes.c_int64),  # starts at 0; threads count their shares off on it
+        ("status", ctypes.c_int64),  # starts at 0; anything else afterwards is a failure
+    )
+
+
+#: The position of each field of a Call, in 8-byte words.
+WORD = {name: index for index, (name, *_) in enumerate(Call._fields_)}

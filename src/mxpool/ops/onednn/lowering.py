@@ -1,0 +1,102 @@
+"""Window tables to one oneDNN pooling descriptor, whichever builder made them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..cpu.schedule import MAX_CHAIN
+from ..launch import Launch
+from ..layout import Shape
+from ..plan import Pass, Plan
+from ..windows import Windows
+from . import library as dnnl
+from .program import Program, Slot
+
+
+class Inexact(Exception):
+    """Why oneDNN would not compute a plan as it is defined."""
+
+
+class Descriptor(NamedTuple):
+    """In the order of oneDNN's arguments, each with an entry per spatial axis."""
+
+    stride: Shape
+    kernel: Shape
+    dilation: Shape
+    before: Shape
+    after: Shape
+
+
+def _axis(windows: Windows) -> tuple[int, int, int, int, int]:
+    origin, kernel = windows.origin, int(windows.taps[0])
+    span = (kernel - 1) * windows.step + 1
+    stride = int(origin[1] - origin[0]) if len(origin) > 1 else windows.length - int(origin[0])
+    if stride < 1 or (np.diff(origin) != stride).any() or (windows.taps != kernel).any():
+        raise Inexact("the windows are not evenly spaced")
+    if not windows.in_data()[1].all():
+        raise Inexact("a window holds no data")
+    after = max(int(origin[-1]) + span - windows.length, 0)
+    return stride, kernel, windows.step - 1, -int(origin[0]), after
+
+
+class Lowering:
+    """Raises `Inexact` for a plan that oneDNN must not take."""
+
+    def __init__(self, plan: Plan) -> None:
+        if plan.params.pool_type == "max":
+            raise Inexact("oneDNN's max drops NaN and clamps -inf")
+        if plan.params.pool_type != "avg" or plan.params.divisor:
+            raise Inexact("oneDNN has only max and plain averages")
+        if plan.dtype.name != "float32":
+            raise Inexact("oneDNN keeps the defined precision only in float32")
+        self.plan = plan
+        self.descriptor = Descriptor(*zip(*map(_axis, plan.windows), strict=True))
+        if math.prod(self.descriptor.kernel) > MAX_CHAIN:
+            raise Inexact(f"oneDNN's float32 sums drift in windows of over {MAX_CHAIN} taps")
+        if all((plan.divisors(each) == each.in_data()[1]).all() for each in plan.windows):
+            self.algorithm = dnnl.AVG_EXCLUDE_PADDING
+        elif all((plan.divisors(each) == each.taps).all() for each in plan.windows):
+            self.algorithm = dnnl.AVG_INCLUDE_PADDING
+        else:
+            raise Inexact("oneDNN would count taps that lie past the padding")
+
+    def launch(self, pass_: Pass, inner: int) -> Launch:
+        program, engine = Program(), dnnl.engine()
+        x, y = (self._tensor(program, s, inner) for s in (self.plan.shape, self.plan.output_shape))
+        pooling = (self.algorithm, x, y, *self.descriptor)
+        backward = pass_ is Pass.BACKWARD
+        mode = dnnl.FORWARD_TRAINING if backward else dnnl.FORWARD_INFERENCE
+        name = "pooling_{}_primitive_desc_create".format
+        desc = program.create("primitive_desc", name("forward"), engine, mode, *pooling, 0)
+        if backward:
+            desc = program.create("primitive_desc", name("backward"), engine, *pooling, desc, 0)
+        primitive = program.create("primitive", "primitive_create", desc)
+
+        # An array of dnnl_exec_arg_t: (role, memory) for the source and the result.
+        roles = (dnnl.ARG_DIFF_DST, dnnl.ARG_DIFF_SRC) if backward else (dnnl.ARG_SRC, dnnl.ARG_DST)
+        arguments = program.slots(roles[0], 0, roles[1], 0)
+        source, result = (y, x) if backward else (x, y)
+        program.create("memory", "memory_create", source, engine, program.source, into=arguments[1])
+        program.create("memory", "memory_create", result, engine, program.result, into=arguments[3])
+        stream = program.create("stream", "stream_create", engine, dnnl.IN_ORDER)
+        program.call("primitive_execute", primitive, stream, 2, arguments[0].address)
+        program.call("stream_wait", stream)
+        return program.launch()
+
+    def _tensor(self, program: Program, shape: Shape, inner: int) -> Slot:
+        """The view ``(outer, spatial..., inner)``: channels-last, or channels-first if inner is 1."""
+        spatial = self.plan.layout.spatial(shape)
+        strides = [math.prod(spatial[axis:]) * inner for axis in range(len(spatial) + 1)]
+        if inner == 1:
+            batch, channels, channel_stride = shape[0], self.plan.channels, strides[0]
+            strides[0] *= channels
+        else:
+            batch, channels, channel_stride = self.plan.outer(inner), inner, 1
+        strides.insert(1, channel_stride)
+        dims = (batch, channels, *spatial)
+        return program.create(
+            "memory_desc", "memory_desc_create_with_strides", len(dims), dims, dnnl.F32, strides
+        )

@@ -1,0 +1,68 @@
+"""A plan: one pooling of one shape and dtype, as every backend sees it."""
+
+from __future__ import annotations
+
+import enum
+import math
+from functools import cached_property
+
+import numpy as np
+
+from .dtypes import DType
+from .errors import PoolingError
+from .layout import Shape, layout_of
+from .params import Params
+from .windows import Table, Windows
+
+
+class Pass(enum.IntEnum):
+    """What a launch computes. The bridge's `Pass` has the same values."""
+
+    #: x -> y
+    INFER = 0
+    #: x -> y, and the argmax if the gradient needs one
+    TRAIN = 1
+    #: dy -> dx
+    BACKWARD = 2
+    #: ddx -> ddy: the gradient of BACKWARD with respect to dy
+    TANGENT = 3
+
+
+class Plan:
+    def __init__(self, params: Params, shape: Shape, dtype: DType) -> None:
+        if dtype.is_integer and params.pool_type not in ("max", "avg"):
+            raise PoolingError(
+                f"pool_type is {params.pool_type!r}, but {dtype.name} data takes only max and avg"
+            )
+        self.params = params
+        self.shape = shape
+        self.dtype = dtype
+        self.output_shape = params.output_shape(shape)
+        self.layout = layout_of(shape, params.layout)
+        self.channels = shape[self.layout.channel_axis]
+
+    @property
+    def is_empty(self) -> bool:
+        return math.prod(self.shape) == 0
+
+    def check_differentiable(self) -> None:
+        if self.dtype.is_integer:
+            raise PoolingError(f"data has dtype {self.dtype.name}, but only floats have gradients")
+
+    def outer(self, inner: int) -> int:
+        """The `outer` of the view ``(outer, spatial..., inner)``."""
+        return self.shape[0] * self.channels // inner
+
+    @cached_property
+    def windows(self) -> tuple[Windows, ...]:
+        builders = self.params.builders(self.layout.rank)
+        lengths = self.layout.spatial(self.shape)
+        return tuple(builder.windows(n) for builder, n in zip(builders, lengths, strict=True))
+
+    def divisors(self, windows: Windows) -> Table:
+        """This axis's factor in what an average divides by. Never 0."""
+        if self.params.divisor is not None:
+            return np.ones_like(windows.taps)
+        padded = self.params.count_include_pad
+        taps = windows.taps_below(windows.padded_end) if padded else windows.in_data()[1]
+        return np.maximum(taps, 1)

@@ -1,0 +1,35 @@
+"""Runs a launch without MXNet, on the OpenMP runtime that MXNet and oneDNN also use."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from functools import cache
+
+from .launch import Call, Launch
+
+
+@cache
+def _gomp() -> ctypes.CDLL:
+    gomp = ctypes.CDLL("libgomp.so.1")
+    gomp.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.POINTER(Call), ctypes.c_uint, ctypes.c_uint)
+    return gomp
+
+
+# A child inherits libgomp's record of its team but not the threads, and would wait for them forever.
+os.register_at_fork(after_in_child=lambda: _gomp().omp_set_num_threads(1))
+
+
+def thread_count() -> int:
+    return int(_gomp().omp_get_max_threads())
+
+
+def run(launch: Launch, call: Call) -> None:
+    call.job = ctypes.cast(launch.job, ctypes.c_void_p)  # type: ignore[arg-type]
+    call.threads = min(launch.max_threads, thread_count())
+    if call.threads == 1:
+        ctypes.CFUNCTYPE(None, ctypes.POINTER(Call))(launch.entry)(call)
+    else:
+        _gomp().GOMP_parallel(launch.entry, call, call.threads, 0)
+    if call.status:
+        raise RuntimeError(f"the pooling backend failed with status {call.status}")
