@@ -20,3 +20,8 @@ if _mxnet_was_in_use or importlib.util.find_spec("mxnet"):
     from .native.install import install
 
     install(_mxnet_was_in_use)
+
+    from . import gluon, graph
+    from .native.functions import max_unpool
+
+    __all__ += ["gluon", "graph", "max_unpool"]

@@ -10,7 +10,7 @@ from typing import Any
 import mxnet as mx
 
 from . import answers, loader
-from .operators import OPERATORS, Operator
+from .operator import Operator
 
 
 def install(mxnet_was_in_use: bool) -> None:
@@ -19,7 +19,7 @@ def install(mxnet_was_in_use: bool) -> None:
         mx.nd.waitall()  # the engine reads the tables that are about to change
         _forget_compiled_graphs()
     mx.base.register_error("KeyboardInterrupt", KeyboardInterrupt)
-    for operator in OPERATORS.values():
+    for operator in answers.OPERATORS.values():
         words = [word.encode() for entry in operator.inputs + operator.parameters for word in entry]
         bridge.mxpool_install(
             answers.oracle,
@@ -49,15 +49,20 @@ def _refresh_functions(operator: Operator) -> None:
         if short == operator.name:
             places = [(f"{kind}.op", operator.name, short)]
         else:
-            places = [(module, operator.name, short) for module in (f"{kind}.contrib", f"contrib.{kind}")]
+            places = [
+                (module, operator.name, short) for module in (f"{kind}.contrib", f"contrib.{kind}")
+            ]
         if operator.name == "Pooling":
             places.append((f"{kind}.numpy_extension._op", "_npx_pooling", "pooling"))
             if kind == "ndarray":
                 places.append(("numpy_extension._op", "_npx_pooling", "pooling"))
         for module, registered, name in places:
             handle = ctypes.c_void_p()
-            mx.base.check_call(mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle)))
-            _update(getattr(sys.modules[f"mxnet.{module}"], name), make(handle, registered, name))
+            mx.base.check_call(
+                mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle))
+            )
+            fresh = make(handle, registered, name)
+            _update(vars(sys.modules[f"mxnet.{module}"]).setdefault(name, fresh), fresh)
 
 
 def _update(function: Any, fresh: Any) -> None:

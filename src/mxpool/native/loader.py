@@ -38,6 +38,10 @@ def wheel() -> str:
     )
 
 
+def has_cuda() -> bool:
+    return wheel() != "mxnet"
+
+
 @cache
 def bridge() -> ctypes.CDLL:
     wheel()

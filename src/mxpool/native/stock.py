@@ -2,9 +2,27 @@
 
 from __future__ import annotations
 
+from ..ops.dtypes import DType
 from ..ops.errors import PoolingError
 from ..ops.params import Params
-from ..ops.plan import Plan
+
+
+def stand_in(params: Params) -> dict[str, object]:
+    """The nearest attributes that stock's parser accepts. The same pooling, unless it is new."""
+    attributes: dict[str, object] = {
+        name: getattr(params, name)
+        for name in ("pool_type", "cudnn_off", "p_value", "count_include_pad", "layout")
+    }
+    if not params.kernel:
+        return {**attributes, "global_pool": True}
+    convention = params.pooling_convention
+    return {
+        **attributes,
+        "kernel": params.kernel,
+        "stride": params.stride,
+        "pad": params.pad,
+        "pooling_convention": convention if convention in ("full", "same") else "valid",
+    }
 
 
 def new_feature(params: Params) -> str | None:
@@ -45,9 +63,9 @@ def can_quantize(params: Params, names: set[str], kernel_rank: int) -> bool:
     return never_empty and (params.pool_type == "max" or not params.count_include_pad)
 
 
-def check_runs_on_gpu(plan: Plan, feature: str | None) -> None:
-    if plan.dtype.name not in ("float16", "float32", "float64"):
-        feature = f"dtype {plan.dtype.name}"
+def check_runs_on_gpu(dtype: DType, feature: str | None) -> None:
+    if dtype.name not in ("float16", "float32", "float64"):
+        feature = f"dtype {dtype.name}"
     if feature:
         raise PoolingError(
             f"{feature} works on the CPU only, because a GPU runs stock MXNet's pooling; "

@@ -83,7 +83,9 @@ class _Pooling:
             raise PoolingError(f"dy has dtype {np.asarray(dy).dtype}, but x has bfloat16")
         dy = _dense(dy, x.dtype)
         if dy.shape != self.plan.output_shape:
-            raise PoolingError(f"dy has shape {dy.shape}, but the output has {self.plan.output_shape}")
+            raise PoolingError(
+                f"dy has shape {dy.shape}, but the output has {self.plan.output_shape}"
+            )
         dx = np.empty_like(x)
         self._run(Pass.BACKWARD, dy, dx)
         return dx

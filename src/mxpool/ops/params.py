@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from . import spelling
 from .errors import PoolingError
-from .layout import LAYOUTS, Layout, Shape, layout_of
+from .fields import flag, layout_parameter, options, parameter, read_all, sizes
+from .layout import Layout, Shape, layout_of
 from .spelling import INT_MAX
 from .windows import CONVENTIONS, Adaptive, Builder, Sliding
 
@@ -22,26 +23,6 @@ UNKNOWN = -1
 MAX_GROWTH = 2**20
 
 
-def _parameter(default: Any, read: Callable[[Any], Any], kind: str, doc: str) -> Any:
-    return field(default=default, metadata={"read": read, "kind": kind, "doc": doc})
-
-
-def _sizes(doc: str) -> Any:
-    return _parameter((), spelling.integers, "Shape(tuple)", doc)
-
-
-def _flag(default: bool, doc: str) -> Any:
-    return _parameter(default, spelling.boolean, "boolean", doc)
-
-
-def _read_layout(value: Any) -> Layout:
-    return LAYOUTS[spelling.choice(LAYOUTS)(value)]
-
-
-def _options(names: Any) -> str:
-    return "{" + ", ".join(map(repr, names)) + "}"
-
-
 @dataclass(frozen=True)
 class Params:
     """Checked parameters. Build them with `Params.parse`.
@@ -49,57 +30,45 @@ class Params:
     The order of the fields is the order of the operator's positional arguments.
     """
 
-    kernel: Shape = _sizes("Taps per window, one entry per spatial axis.")
-    pool_type: str = _parameter(
-        "max", spelling.choice(POOL_TYPES), _options(POOL_TYPES), "How a window is reduced."
+    kernel: Shape = sizes("Taps per window, one entry per spatial axis.")
+    pool_type: str = parameter(
+        "max", spelling.choice(POOL_TYPES), options(POOL_TYPES), "How a window is reduced."
     )
-    global_pool: bool = _flag(False, "Pool each whole plane; kernel, stride and pad are ignored.")
-    cudnn_off: bool = _flag(False, "Keep cuDNN out of pooling on a GPU.")
-    pooling_convention: str = _parameter(
+    global_pool: bool = flag(False, "Pool each whole plane; kernel, stride and pad are ignored.")
+    cudnn_off: bool = flag(False, "Keep cuDNN out of pooling on a GPU.")
+    pooling_convention: str = parameter(
         "valid",
         spelling.choice(CONVENTIONS),
-        _options(CONVENTIONS),
+        options(CONVENTIONS),
         "How many windows an axis gets, and where they start.",
     )
-    stride: Shape = _sizes("Distance between windows. Defaults to 1 on each axis.")
-    pad: Shape = _sizes("Padding on both sides of each axis. Defaults to none.")
-    p_value: int | None = _parameter(
+    stride: Shape = sizes("Distance between windows. Defaults to 1 on each axis.")
+    pad: Shape = sizes("Padding on both sides of each axis. Defaults to none.")
+    p_value: int | None = parameter(
         None, spelling.integer, "int or None", "The p of lp pooling: any integer from 1 up."
     )
-    count_include_pad: bool = _flag(True, "Whether an average counts taps in the padding.")
-    layout: Layout | None = _parameter(
-        None, _read_layout, _options([None, *LAYOUTS]), "Axis order. Defaults to channels-first."
-    )
-    output_size: tuple[int | None, ...] = _parameter(
+    count_include_pad: bool = flag(True, "Whether an average counts taps in the padding.")
+    layout: Layout | None = layout_parameter()
+    output_size: tuple[int | None, ...] = parameter(
         (),
         spelling.integers_or_nones,
         "int or tuple",
         "Adaptive pooling: the output's spatial shape, given instead of kernel, stride and pad. "
         "One int serves every axis, and an entry of None keeps that axis.",
     )
-    dilate: Shape = _sizes("Distance between the taps of a window. Defaults to 1 on each axis.")
-    pad_end: Shape = _sizes("Padding after each axis, where it differs from pad.")
-    divisor: int | None = _parameter(
+    dilate: Shape = sizes("Distance between the taps of a window. Defaults to 1 on each axis.")
+    pad_end: Shape = sizes("Padding after each axis, where it differs from pad.")
+    divisor: int | None = parameter(
         None, spelling.integer, "int or None", "What an average divides by, instead of its taps."
     )
-    return_indices: bool = _flag(
+    return_indices: bool = flag(
         False, "Give max pooling a second output: each winner's flat position in its plane."
     )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Params:
         """Read parameters given as Python values or as strings. None means the default."""
-        readers = {each.name: each.metadata["read"] for each in fields(cls)}
-        values = {}
-        for name, value in given.items():
-            if name not in readers:
-                raise PoolingError(f"{name} is not a parameter; they are {', '.join(readers)}")
-            try:
-                if not spelling.is_none(value):
-                    values[name] = readers[name](value)
-            except spelling.Expected as expected:
-                raise PoolingError(f"{name} is {value!r}, but must be {expected}") from None
-        params = cls(**values)
+        params = cls(**read_all(cls, given))
         params._check_reducer()
         return params._with_checked_windows()
 
@@ -183,10 +152,10 @@ class Params:
             if len(self.kernel) != rank:
                 raise self._refuse("kernel", f"must have one entry per spatial axis ({rank})")
             return self._sliding()
-        sizes = self.output_size or (1,)
-        if len(sizes) not in (1, rank):
+        size = self.output_size or (1,)
+        if len(size) not in (1, rank):
             raise self._refuse("output_size", f"must have 1 entry or one per spatial axis ({rank})")
-        return tuple(map(Adaptive, sizes * (rank // len(sizes))))
+        return tuple(map(Adaptive, size * (rank // len(size))))
 
     def output_shape(self, shape: Shape) -> Shape:
         """The shape that data of `shape` pools to. Axes may be `UNKNOWN`."""
@@ -196,12 +165,7 @@ class Params:
             raise PoolingError(f"data has shape {shape}, but cannot have an empty spatial axis")
         builders = self.builders(layout.rank)
         result = layout.with_spatial(shape, list(map(self._outputs, builders, spatial)))
-        for each in (shape, result):
-            if math.prod(layout.spatial(each)) * layout.inner(each) > INT_MAX:
-                raise PoolingError(
-                    f"data of shape {shape} pools to {result}, but one image of either may hold "
-                    f"at most {INT_MAX} elements"
-                )
+        check_image_sizes(layout, shape, result)
         return result
 
     def _outputs(self, builder: Builder, length: int) -> int:
@@ -222,3 +186,12 @@ class Params:
                 f"most {MAX_GROWTH}",
             )
         return outputs
+
+
+def check_image_sizes(layout: Layout, shape: Shape, result: Shape) -> None:
+    """Kernels number the elements of an image with 32 bits."""
+    if any(math.prod(layout.spatial(s)) * layout.inner(s) > INT_MAX for s in (shape, result)):
+        raise PoolingError(
+            f"data of shape {shape} would give shape {result}, but one image of either may hold "
+            f"at most {INT_MAX} elements"
+        )

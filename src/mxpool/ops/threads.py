@@ -12,7 +12,12 @@ from .launch import Call, Launch
 @cache
 def _gomp() -> ctypes.CDLL:
     gomp = ctypes.CDLL("libgomp.so.1")
-    gomp.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.POINTER(Call), ctypes.c_uint, ctypes.c_uint)
+    gomp.GOMP_parallel.argtypes = (
+        ctypes.c_void_p,
+        ctypes.POINTER(Call),
+        ctypes.c_uint,
+        ctypes.c_uint,
+    )
     return gomp
 
 

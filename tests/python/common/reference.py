@@ -126,5 +126,7 @@ class Reference:
             return np.where(taps == self._indices[..., o, None], dy, 0)
         if self.pool_type == "lp" and self.params["p_value"] > 1:
             y = self._y[..., o, None]
-            return np.where(y == 0, 0, dy * (self.flat[..., taps] / y) ** (self.params["p_value"] - 1))
+            return np.where(
+                y == 0, 0, dy * (self.flat[..., taps] / y) ** (self.params["p_value"] - 1)
+            )
         return dy / (divisor if self.pool_type == "avg" else 1)

@@ -34,6 +34,7 @@ class Taps(NamedTuple):
 
     def transposed(self) -> Taps:
         """For each source, the targets that gather it."""
+
         # Targets that gather a source agree with it modulo the step. Among those that agree, first
         # and last taps ascend, so the ones that reach it are a run, which bisection finds.
         def ordinal(position: Table) -> Table:

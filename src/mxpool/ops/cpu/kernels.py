@@ -100,7 +100,10 @@ def along_rows(recipe: Recipe) -> Kernel:
                             strip = s.blank_strip(work)
                             for _ in range(window.taps):
                                 later = s.read_strip(work, pack, rows.row, at)
-                                strip, rows = s.extend_strip(work, strip, later), s.next_row(work, rows)
+                                strip, rows = (
+                                    s.extend_strip(work, strip, later),
+                                    s.next_row(work, rows),
+                                )
                             for tap in batch:
                                 state = s.pick(work, state, anchor, strip, chunk, done, tap)
                         else:

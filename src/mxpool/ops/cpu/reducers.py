@@ -26,9 +26,9 @@ Tags = tuple[np.ndarray | None, np.ndarray | None]
 class Reducer:
     """The plain sum of a target's sources. Other reducers override the steps that differ:
 
-        state = identity
-        for each source:  state = extend(state, term(read(source), anchor(target)))
-        write(target, state)
+    state = identity
+    for each source:  state = extend(state, term(read(source), anchor(target)))
+    write(target, state)
     """
 
     #: Whether a term is the same for every target, so rows can be combined before columns.

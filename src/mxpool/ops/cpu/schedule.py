@@ -11,7 +11,7 @@ import numpy as np
 from ..launch import Launch
 from ..plan import Pass, Plan
 from ..windows import ceil_div
-from . import kernels
+from . import kernels, team
 from .compiler import native
 from .geometry import Geometry, Taps, outer, with_long_rows
 from .isa import target
@@ -19,16 +19,11 @@ from .job import Job
 from .reducers import reducer_for
 from .site import Recipe
 from .steps import TOTAL_CHANNELS, strip_vectors
-from .team import work_through
 
 #: The most terms that one float32 register adds up before they move to a float64 total.
 MAX_CHAIN = 256
 #: Windows with more taps than this are read in memory order.
 _MANY_TAPS = 64
-#: Bytes of traffic per box: enough to hide a kernel's set-up, and few enough to share evenly.
-_BOX_BYTES = 2**16
-#: Bytes of traffic that make another thread worth waking.
-_THREAD_BYTES = 2**17
 #: Traffic beyond this will not be in a core's own caches, and is prefetched this far ahead.
 _CACHED_BYTES = 2**21
 _AHEAD_BYTES = 2**12
@@ -38,11 +33,6 @@ _AHEAD_BYTES = 2**12
 def _compiled(recipe: Recipe) -> dict[str, int]:
     """Every strategy at once, so that no later size or format has to wait for the compiler."""
     return {make.__name__: native(make(recipe), recipe) for make in kernels.STRATEGIES}
-
-
-@cache
-def _team() -> int:
-    return native(work_through)
 
 
 class Chunks(NamedTuple):
@@ -127,8 +117,8 @@ class Schedule:
             chunk=chunk,
             batch=batch,
         )
-        threads = max(1, min(boxes, traffic // _THREAD_BYTES))
-        return Launch(_team(), job.to_bytes(tables), threads, can_add=True)
+        threads = max(1, min(boxes, traffic // team.THREAD_BYTES))
+        return Launch(team.entry(), job.to_bytes(tables), threads, can_add=True)
 
     def _choose(self, inner: int) -> tuple[str, Chunks | None]:
         reducer, lanes = self.recipe.reducer, self.recipe.lanes
@@ -193,7 +183,9 @@ class Schedule:
 
     def _tags(self, name: str, axes: slice) -> dict[str, np.ndarray]:
         tables = {}
-        for side, tags in zip(("source", "target"), zip(*self._axis_tags, strict=True), strict=True):
+        for side, tags in zip(
+            ("source", "target"), zip(*self._axis_tags, strict=True), strict=True
+        ):
             if tags[0] is None:
                 continue
             if self.recipe.reducer.tags_multiply:
@@ -220,11 +212,11 @@ def _int32(table: np.ndarray) -> np.ndarray:
 
 
 def _box(extents: tuple[int, ...], traffic: int, max_blocks: int) -> tuple[int, ...]:
-    """A box of about `_BOX_BYTES`, filled from the innermost axis out and dividing evenly."""
-    budget = max(1, math.prod(extents) * _BOX_BYTES // traffic)
+    """A box of about `team.BOX_BYTES`, filled from the innermost axis out and dividing evenly."""
+    budget = max(1, math.prod(extents) * team.BOX_BYTES // traffic)
     *others, blocks = extents
     # Cutting the channels breaks up contiguous reads, so do it only to give threads work.
-    wanted = ceil_div(min(traffic // _THREAD_BYTES, 2) or 1, math.prod(others))
+    wanted = ceil_div(min(traffic // team.THREAD_BYTES, team.PARTS) or 1, math.prod(others))
     box = [ceil_div(blocks, max(wanted, ceil_div(blocks, max_blocks)))]
     for extent in reversed(others):
         budget = max(1, budget // box[0])

@@ -53,6 +53,10 @@ class Buffers(NamedTuple):
     y: Value
     argmax: Value
 
+    @classmethod
+    def of(cls, call: Value) -> Buffers:
+        return cls(*(word(call, WORD[name], I8.as_pointer()) for name in cls._fields))
+
 
 class Work(NamedTuple):
     """A Call and its Job, in registers."""
@@ -64,7 +68,7 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe, call: Value) -> Work:
-        buffers = Buffers(*(word(call, WORD[name], I8.as_pointer()) for name in Buffers._fields))
+        buffers = Buffers.of(call)
         job = Job(*(word(buffers.job, index) for index in range(len(Job._fields))))
         return cls(recipe, job, buffers, word(call, WORD["add"]) > 0)
 
@@ -122,7 +126,9 @@ class Site:
         """Write or add the result, as the call asks."""
         self.prefetch("result")
         write = ~self.work.add
-        self.store("result", memory.either(write, lambda: value, lambda: value + self.load("result")))
+        self.store(
+            "result", memory.either(write, lambda: value, lambda: value + self.load("result"))
+        )
 
     def prefetch(self, buffer: str) -> None:
         """Start to fetch what this site will have moved on to, if the job's data is not cached."""

@@ -1,0 +1,89 @@
+"""The `mxpool` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import platform
+import runpy
+import sys
+from pathlib import Path
+
+from . import __version__
+from .ops import threads
+from .ops.errors import PoolingError
+
+
+def _info(_: argparse.Namespace) -> None:
+    import numba
+    import numpy
+
+    from .ops import backends
+    from .ops.cpu import isa
+    from .ops.onednn import library
+
+    mxnet_version, team = "not installed", threads.thread_count()
+    if importlib.util.find_spec("mxnet"):
+        import mxnet
+
+        from .native import loader
+
+        mxnet_version = f"{mxnet.__version__} ({loader.wheel()})"
+        team = loader.bridge().mxpool_threads()
+    rows = {
+        "mxpool": __version__,
+        "MXNet": mxnet_version,
+        "Python": platform.python_version(),
+        "NumPy": numpy.__version__,
+        "Numba": numba.__version__,
+        "oneDNN": library.version(),
+        "ISA": isa.target().name,
+        "threads": f"{team} (set OMP_NUM_THREADS to change)",
+        "backends": f"{', '.join(backends.BACKENDS)}; preferring {backends.preference() or 'numba'}",
+    }
+    for name, value in rows.items():
+        print(f"{name:10}{value}")
+
+
+def _require_mxnet() -> None:
+    if not importlib.util.find_spec("mxnet"):
+        sys.exit("mxpool: MXNet is not installed; install mxpool with the extra [cpu] or [cu112]")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    _require_mxnet()
+    script = Path(arguments.script)
+    if not script.is_file():
+        sys.exit(f"mxpool: there is no script at {script}")
+    sys.argv = [arguments.script, *arguments.arguments]
+    sys.path[0] = str(script.resolve().parent)  # as `python script.py` has it
+    runpy.run_path(arguments.script, run_name="__main__")
+
+
+def _demo(_: argparse.Namespace) -> None:
+    _require_mxnet()
+    from .demo import demo
+
+    demo()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="mxpool", description="Right and fast pooling for MXNet.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print versions, ISA, threads and backends").set_defaults(
+        do=_info
+    )
+    commands.add_parser("demo", help="check and time real layers against stock").set_defaults(
+        do=_demo
+    )
+    run = commands.add_parser("run", help="run an unedited script with the plugin")
+    run.add_argument("script")
+    run.add_argument("arguments", nargs=argparse.REMAINDER)
+    run.set_defaults(do=_run)
+    arguments = parser.parse_args()
+    try:
+        arguments.do(arguments)
+    except PoolingError as error:
+        if arguments.command == "run":
+            raise
+        sys.exit(f"mxpool: {error}")

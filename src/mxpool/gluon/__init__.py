@@ -1,0 +1,5 @@
+"""Gluon blocks."""
+
+from . import nn
+
+__all__ = ["nn"]

@@ -1,0 +1,68 @@
+"""What the bridge needs to know about an operator."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ..ops.launch import Launch
+from ..ops.layout import Shape
+from ..ops.plan import Pass
+
+Attributes = Mapping[str, str]
+#: Name, type and description, as MXNet lists an operator's arguments.
+Argument = tuple[str, str, str]
+
+
+class Saved(enum.IntFlag):
+    """The arrays of a forward pass that its gradient may take."""
+
+    X = 1
+    Y = 2
+    ARGMAX = 4
+
+
+class Description(NamedTuple):
+    """What follows from a node's attributes alone."""
+
+    outputs: tuple[str, ...] = ("output",)
+    visible_outputs: int = 1
+    argmax_dtype: str = "int32"
+    needed: Saved = Saved(0)
+    #: Saved for stock's GPU code as well. A gradient is built before its device is known.
+    needed_by_stock: Saved = Saved(0)
+    quantizable: bool = False
+    twice_differentiable: bool = False
+    #: The attributes of the nearest node that stock's parser accepts.
+    stand_in: Mapping[str, object] = {}
+
+
+class Use(NamedTuple):
+    """One use of a node."""
+
+    shapes: list[Shape]
+    dtypes: list[str]
+    on_gpu: bool
+    may_need_gradient: bool
+
+
+class Operator(ABC):
+    name: str
+    backward_name: str
+    doc: str
+    inputs: tuple[Argument, ...]
+    parameters: tuple[Argument, ...]
+    #: What a status from one of its launches means.
+    failure: str
+
+    @abstractmethod
+    def describe(self, attributes: Attributes) -> Description: ...
+
+    @abstractmethod
+    def output_shape(self, attributes: Attributes, shapes: list[Shape]) -> Shape: ...
+
+    @abstractmethod
+    def launches(self, attributes: Attributes, use: Use) -> Iterator[tuple[Pass, int, Launch]]:
+        """Each with its pass and its oneDNN format's `inner` (0 for none), best first."""

@@ -1,0 +1,147 @@
+"""Max unpooling: ``y[indices] = x`` over zeros, and its gradient ``dx = dy[indices]``.
+
+Indices are data, so this is the one pass that scatters. Each box owns whole planes of its channels,
+which keeps duplicate indices in order and off other threads.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from numba.core import cgutils
+
+from ..dtypes import DType
+from ..launch import WORD, Launch
+from ..layout import Layout, Shape
+from ..windows import ceil_div
+from . import memory, team
+from . import vector as v
+from .compiler import native
+from .kernels import Kernel
+from .site import Buffers, word
+from .staging import Static, staged
+from .vector import I8, I32, I64, Value
+
+
+class _Job(NamedTuple):
+    kernel: Any
+    boxes: Any
+    planes: Any
+    channels: Any
+    pooled: Any  # positions in a plane of x
+    unpooled: Any  # and of y
+    box_planes: Any
+    box_channels: Any
+
+
+@dataclass(frozen=True)
+class _Elements(Static):
+    dtype: DType
+
+    def at(self, buffer: Value, offset: Value) -> Value:
+        return memory.address(buffer, memory.ELEMENTS[self.dtype.name], offset)
+
+
+@staged
+def _open(call: Value) -> tuple[_Job, Buffers, Value]:
+    buffers = Buffers.of(call)
+    job = _Job(*(word(buffers.job, index) for index in range(len(_Job._fields))))
+    return job, buffers, word(call, WORD["add"]) > 0
+
+
+@staged
+def _index(buffers: Buffers, offset: Value) -> Value:
+    return memory.load(memory.address(buffers.argmax, I32, offset)).to(I64)
+
+
+@staged
+def _fail(call: Value) -> None:
+    memory.store(memory.address(call, I64, WORD["status"]), v.constant(1, I64))
+
+
+@staged
+def _clear(elements: _Elements, buffers: Buffers, offset: Value, count: Value) -> None:
+    start = memory.address(elements.at(buffers.result, offset), I8)
+    cgutils.memset(v.builder(), start.only, (count * elements.dtype.itemsize).only, 0)
+
+
+@staged
+def _move(elements: _Elements, buffers: Buffers, to: Value, source: Value, add: Value) -> None:
+    name, number = elements.dtype.name, memory.ELEMENTS[elements.dtype.accumulator]
+    target, value = (
+        elements.at(buffers.result, to),
+        memory.load(elements.at(buffers.source, source)),
+    )
+
+    def total() -> Value:
+        old, new = (memory.decode(x, name, number) for x in (memory.load(target), value))
+        return memory.encode(old + new, name)
+
+    memory.store(target, memory.either(~add, lambda: value, total))
+
+
+def unpool(elements: _Elements, backward: bool) -> Kernel:
+    def kernel(call: Any, box: int) -> None:
+        job, buffers, add = _open(call)
+        first_plane, tile = divmod(box, -(-job.channels // job.box_channels))
+        first_plane *= job.box_planes
+        low = tile * job.box_channels
+        width = min(job.box_channels, job.channels - low)
+        for plane in range(first_plane, min(first_plane + job.box_planes, job.planes)):
+            x = plane * job.pooled * job.channels + low
+            y = plane * job.unpooled * job.channels + low
+            if not backward and width == job.channels:
+                _clear(elements, buffers, y, job.unpooled * width)
+            elif not backward:
+                for position in range(job.unpooled):
+                    _clear(elements, buffers, y + position * job.channels, width)
+            channel = 0
+            for _ in range(job.pooled * width):
+                index = _index(buffers, x + channel)
+                if 0 <= index < job.unpooled:
+                    if backward:
+                        _move(
+                            elements, buffers, x + channel, y + index * job.channels + channel, add
+                        )
+                    else:
+                        _move(
+                            elements,
+                            buffers,
+                            y + index * job.channels + channel,
+                            x + channel,
+                            False,
+                        )
+                elif index != -1:
+                    _fail(call)
+                elif backward and not add:
+                    _clear(elements, buffers, x + channel, 1)
+                channel += 1
+                if channel == width:
+                    x, channel = x + job.channels, 0
+
+    return kernel
+
+
+@cache
+def _compiled(dtype: DType, backward: bool) -> int:
+    return native(unpool(_Elements(dtype), backward), (dtype, backward))
+
+
+def launch(layout: Layout, shape: Shape, result: Shape, dtype: DType, backward: bool) -> Launch:
+    channels = layout.inner(shape)
+    planes = shape[0] * shape[layout.channel_axis] // channels
+    pooled, unpooled = (math.prod(layout.spatial(each)) for each in (shape, result))
+    plane_bytes = (2 * pooled + unpooled) * channels * dtype.itemsize
+    threads = max(1, planes * plane_bytes // team.THREAD_BYTES)
+    # Channels are cut, at cache lines, only where there are too few planes to share.
+    line = 64 // dtype.itemsize
+    box_channels = ceil_div(channels, line * ceil_div(min(threads, team.PARTS), planes)) * line
+    box_planes = max(1, team.BOX_BYTES // plane_bytes)
+    boxes = ceil_div(planes, box_planes) * ceil_div(channels, box_channels)
+    sizes = (planes, channels, pooled, unpooled, box_planes, box_channels)
+    job = struct.pack("8q", *_Job(_compiled(dtype, backward), boxes, *sizes))
+    return Launch(team.entry(), job, min(threads, boxes), can_add=backward)

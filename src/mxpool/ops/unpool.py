@@ -1,0 +1,61 @@
+"""The parameters and shapes of max unpooling, the inverse of ``return_indices``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import PoolingError
+from .fields import layout_parameter, read_all, sizes
+from .layout import Layout, Shape, layout_of
+from .params import UNKNOWN, Params, check_image_sizes
+
+BAD_INDEX = "indices has an entry that is neither -1 nor a position in a plane of output_size"
+
+
+@dataclass(frozen=True)
+class UnpoolParams:
+    output_size: Shape = sizes("The output's spatial shape. One int serves every axis.")
+    layout: Layout | None = layout_parameter()
+    kernel: Shape = sizes(
+        "With stride and pad, the pooling to undo. Without output_size, an axis of length n "
+        "becomes (n - 1) * stride + kernel - 2 * pad."
+    )
+    stride: Shape = sizes("See kernel.")
+    pad: Shape = sizes("See kernel.")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> UnpoolParams:
+        params = cls(**read_all(cls, given))
+        if params.output_size and min(params.output_size) < 1:
+            raise PoolingError(f"output_size is {params.output_size}, but must be positive")
+        if not params.output_size and not params.kernel:
+            raise PoolingError("output_size is missing, and there is no kernel to work it out from")
+        return params
+
+    def output_shape(self, shape: Shape, indices: Shape) -> Shape:
+        if len(shape) != len(indices) or any(
+            a != b and UNKNOWN not in (a, b) for a, b in zip(shape, indices, strict=True)
+        ):
+            raise PoolingError(f"indices has shape {indices}, but must match data's {shape}")
+        layout = layout_of(shape, self.layout)
+        spatial = self.output_size or self._size_before_pooling(layout.spatial(shape))
+        if len(spatial) not in (1, layout.rank):
+            raise PoolingError(
+                f"output_size is {spatial}, but must have 1 entry or one per spatial axis "
+                f"({layout.rank})"
+            )
+        result = layout.with_spatial(shape, spatial * (layout.rank // len(spatial)))
+        check_image_sizes(layout, shape, result)
+        return result
+
+    def _size_before_pooling(self, lengths: Shape) -> Shape:
+        pooling = Params.parse({"kernel": self.kernel, "stride": self.stride, "pad": self.pad})
+        pooling.builders(len(lengths))  # checks the rank
+        result = []
+        for n, k, s, p in zip(lengths, pooling.kernel, pooling.stride, pooling.pad, strict=True):
+            if n != UNKNOWN and (n - 1) * s + k - 2 * p < 1:
+                raise PoolingError(f"pad is {self.pad}, which leaves no output; give output_size")
+            result.append(UNKNOWN if n == UNKNOWN else (n - 1) * s + k - 2 * p)
+        return tuple(result)
