@@ -25,9 +25,13 @@ def _operator(F: Any, name: str) -> Any:
 
 
 def array_of(case: Case) -> Any:
+    # Made by the engine. mx.nd.array would start a second OpenMP team, on this thread, and with
+    # more threads than cores libgomp stops spinning, which adds a wake-up to every operator.
+    tile = mx.nd.random.uniform(0, 100, (1, *case.stored_shape[1:]))
+    x = mx.nd.broadcast_axis(tile, axis=0, size=case.shape[0])
     if case.dtype == "bfloat16":
-        return mx.nd.amp_cast(mx.nd.array(case.data()), dtype=np.dtype([("bfloat16", np.uint16)]))
-    x = mx.nd.array(case.data(), dtype=case.dtype)
+        return mx.nd.amp_cast(x, dtype=np.dtype([("bfloat16", np.uint16)]))
+    x = x.astype(case.dtype, copy=False)
     if case.interface == "onednn":
         channels, ones = case.shape[1], (1,) * case.rank
         weight = mx.nd.eye(channels).reshape(channels, channels, *ones)

@@ -6,6 +6,7 @@ MXNet asks on the thread that called it, never on one that runs kernels.
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 import threading
 import traceback
@@ -21,6 +22,9 @@ from .unpooling import MaxUnpool
 OPERATORS = {each.name: each for each in (Pooling(), AdaptiveAvgPooling2D(), MaxUnpool())}
 
 Reply = Iterator[int | str | bytes]
+
+#: A plan this short is over before an engine thread and its team would have woken up.
+_BRIEF_US = 40
 
 #: By MXNet's type flag.
 _DTYPES = (
@@ -53,6 +57,8 @@ def _plan(operator: Operator, attributes: Attributes, context: str) -> Reply:
         may_need_gradient=mode == "train",
     )
     launches = list(operator.launches(attributes, use))
+    times = [launch.microseconds for _, inner, launch in launches if inner == 0]
+    yield max(times, default=math.inf) <= _BRIEF_US
     yield from (operator.failure, len(launches))
     for pass_, inner, launch in launches:
         yield from (pass_, inner, launch.can_add, launch.max_threads, launch.entry, launch.job)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import ctypes
 import gc
 import sys
-from typing import Any
 
 import mxnet as mx
 
-from . import answers, loader
+from . import answers, invoke, loader
 from .operator import Operator
 
 
@@ -41,32 +40,30 @@ def _forget_compiled_graphs() -> None:
 
 def _refresh_functions(operator: Operator) -> None:
     """Give MXNet's generated functions the new signature and documentation."""
-    short = operator.name.removeprefix("_contrib_")
     for kind, make in (
         ("ndarray", mx.nd.register._make_ndarray_function),
         ("symbol", mx.sym.register._make_symbol_function),
     ):
-        if short == operator.name:
-            places = [(f"{kind}.op", operator.name, short)]
-        else:
-            places = [
-                (module, operator.name, short) for module in (f"{kind}.contrib", f"contrib.{kind}")
-            ]
-        if operator.name == "Pooling":
-            places.append((f"{kind}.numpy_extension._op", "_npx_pooling", "pooling"))
-            if kind == "ndarray":
-                places.append(("numpy_extension._op", "_npx_pooling", "pooling"))
-        for module, registered, name in places:
+        for registered, name, modules in _exports(operator.name, kind):
             handle = ctypes.c_void_p()
-            mx.base.check_call(
-                mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle))
-            )
-            fresh = make(handle, registered, name)
-            _update(vars(sys.modules[f"mxnet.{module}"]).setdefault(name, fresh), fresh)
+            mx.base.check_call(mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle)))
+            function = make(handle, registered, name)
+            if kind == "ndarray" and len(operator.inputs) == 1:
+                array = mx.np.ndarray if registered.startswith("_npx_") else mx.nd.NDArray
+                function = invoke.shortcut(function, handle, array)
+            for module in (sys.modules[f"mxnet.{each}"] for each in modules):
+                # A closure is AMP's wrapper. It has to stay, and passes any keyword on.
+                if getattr(getattr(module, name, None), "__closure__", None) is None:
+                    setattr(module, name, function)
 
 
-def _update(function: Any, fresh: Any) -> None:
-    """In place, because the function has many names. AMP's wrappers pass any keyword on already."""
-    if function.__closure__ is None:
-        function.__code__, function.__defaults__ = fresh.__code__, fresh.__defaults__
-    function.__doc__ = fresh.__doc__
+def _exports(registered: str, kind: str) -> list[tuple[str, str, list[str]]]:
+    """An operator's names in the registry and in Python, and the modules that have the function."""
+    if registered.startswith("_contrib_"):
+        name = registered.removeprefix("_contrib_")
+        return [(registered, name, [f"{kind}.contrib", f"contrib.{kind}"])]
+    extensions = [f"{kind}.numpy_extension", *["numpy_extension"] * (kind == "ndarray")]
+    return [
+        (registered, registered, [kind, f"{kind}.op"]),
+        (f"_npx_{registered.lower()}", registered.lower(), [*extensions, *(f"{each}._op" for each in extensions)]),
+    ]

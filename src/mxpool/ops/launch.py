@@ -13,6 +13,8 @@ class Launch(NamedTuple):
     job: bytes
     #: The largest team that is worth starting.
     max_threads: int
+    #: Roughly how long one thread takes.
+    microseconds: float
     #: Whether it honours `Call.add`.
     can_add: bool
 

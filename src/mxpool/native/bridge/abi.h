@@ -6,8 +6,10 @@
 #pragma once
 
 #include <mxnet/c_api.h>
+#include <mxnet/imperative.h>
 #include <mxnet/ndarray.h>
 #include <mxnet/op_attr_types.h>
+#include <pthread.h>
 
 #include <string>
 #include <utility>
@@ -76,6 +78,26 @@ struct Node {
 };
 
 inline Node& mirror(const nnvm::ObjectPtr& node) { return *reinterpret_cast<Node*>(node.get()); }
+
+// Null unless the node is on an autograd tape.
+inline const mxnet::OpStatePtr* recorded_state(const Node& node) {
+  if (node.info.empty()) return nullptr;
+  return &static_cast<const mxnet::Imperative::AGInfo*>(node.info.data_.pheap)->state;
+}
+
+// An imperative call keeps its attributes on the stack. A graph's nodes are on the heap.
+inline bool is_imperative(const NodeAttrs& attrs) {
+  thread_local const auto stack = [] {
+    pthread_attr_t thread;
+    std::pair<void*, size_t> extent;
+    if (pthread_getattr_np(pthread_self(), &thread) != 0) return extent;
+    pthread_attr_getstack(&thread, &extent.first, &extent.second);
+    pthread_attr_destroy(&thread);
+    return extent;
+  }();
+  const auto offset = reinterpret_cast<uintptr_t>(&attrs) - reinterpret_cast<uintptr_t>(stack.first);
+  return attrs.name.empty() && offset < stack.second;
+}
 
 using AnyFunction = Function<void()>;
 

@@ -27,6 +27,7 @@ OutputShape::OutputShape(Reply& reply) : shape(reply.number(), -1) {
 }
 
 Plan::Plan(Reply& reply) {
+  brief = reply.number();
   failure = reply.bytes();
   launches.resize(reply.number());
   for (auto& launch : launches) {

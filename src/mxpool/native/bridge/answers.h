@@ -90,6 +90,7 @@ struct Plan {
   explicit Plan(Reply& reply);
   const Launch* find(Pass pass, int64_t inner, bool add) const;
 
+  bool brief;
   std::string failure;  // what a status from a launch means
   std::vector<Launch> launches;
 };

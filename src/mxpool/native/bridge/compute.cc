@@ -22,20 +22,17 @@ void check_arity(const Computation& self, const Description& node, size_t inputs
   fail(self.op.name + " is part of a graph that was built before `import mxpool`; build it again");
 }
 
-void run(const Launch& launch, Call* call) {
+void run(const Launch& launch, Call* call, bool alone) {
   call->job = launch.job.data();
   call->threads = std::min<int64_t>(launch.max_threads, recommended_threads(openmp(), true));
+  if (alone) call->threads = 1;
   if (call->threads == 1) return launch.entry(call);
 #pragma omp parallel num_threads(call->threads)
   launch.entry(call);
 }
 
-}  // namespace
-
-void compute_on_cpu(const Computation& self, const mxnet::OpStatePtr& handle,
-                    const mxnet::OpContext&, const Arrays& inputs, const Requests& requests,
-                    const Arrays& outputs) {
-  State& state = handle.get_state<State>();
+void compute(const Computation& self, State& state, const Arrays& inputs, const Requests& requests,
+             const Arrays& outputs) {
   const Description& node = *state.node;
   const Plan& plan = *state.plan;
   check_arity(self, node, inputs.size(), outputs.size());
@@ -73,10 +70,21 @@ void compute_on_cpu(const Computation& self, const mxnet::OpStatePtr& handle,
     call.forward[array] = (array == kArgmax ? plain : buffers).read(inputs[position(node, array)]);
   }
   call.result = write(buffers, 0);
-  run(*launch, &call);
+  // A second team, on the caller's thread, would make libgomp stop spinning in MXNet's.
+  run(*launch, &call, state.eager && std::this_thread::get_id() == state.caller);
   buffers.finish();
   plain.finish();
   if (call.status != 0) fail(self.op.name + ": " + plan.failure);
+}
+
+}  // namespace
+
+void compute_on_cpu(const Computation& self, const mxnet::OpStatePtr& handle,
+                    const mxnet::OpContext& context, const Arrays& inputs, const Requests& requests,
+                    const Arrays& outputs) {
+  State& state = handle.get_state<State>();
+  compute(self, state, inputs, requests, outputs);
+  if (state.eager) context.async_on_complete();  // frees the arguments
 }
 
 void compute_on_cpu_blobs(const Computation& self, const mxnet::OpStatePtr& handle,

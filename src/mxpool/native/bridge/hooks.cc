@@ -1,5 +1,4 @@
 // The hooks that MXNet calls while it builds a graph, and their installation.
-#include <atomic>
 #include <cstdlib>
 
 #include "operator.h"
@@ -24,14 +23,23 @@ using Entries = std::vector<nnvm::NodeEntry>;
 using Ints = std::vector<int>;
 using Names = std::vector<std::string>;
 
-// An imperative call is known by its lack of a name, and needs no gradient unless it is recorded.
-// Python names every node of a graph, but a file written by something else might not.
-std::atomic<bool> graphs_have_unnamed_nodes{false};
-
 bool may_need_gradient(const NodeAttrs& attrs) {
   bool recording = false;
   MXAutogradIsRecording(&recording);
-  return recording || !attrs.name.empty() || graphs_have_unnamed_nodes;
+  return recording || !is_imperative(attrs);
+}
+
+// Waking an engine thread takes longer than a brief plan does. The engine runs an "asynchronous"
+// operator on the caller's thread if its inputs are ready, and queues it as usual if they are not.
+// MXNet asks for a call's kind just after making its state; a gradient's kind goes by its name.
+thread_local bool last_state_is_eager = false;
+const std::string kEagerPrefix = "mxpool eager ";
+
+mxnet::ExecType execution_kind(const Computation& self, const NodeAttrs& attrs) {
+  const std::string& name = attrs.name;
+  const bool eager = self.pass == kTrain ? is_imperative(attrs) && last_state_is_eager
+                                         : name.compare(0, kEagerPrefix.size(), kEagerPrefix) == 0;
+  return eager ? mxnet::ExecType::kAsync : mxnet::ExecType::kSync;
 }
 
 std::string to_text(const ShapeVector& shapes) {
@@ -102,14 +110,17 @@ mxnet::OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet
   question += context.dev_mask() == mshadow::cpu::kDevMask ? ";cpu" : ";gpu";
   question += may_need_gradient(attrs) ? ";train;" : ";infer;";
   if (const char* backend = std::getenv("MXPOOL_BACKEND")) question += backend;
-  return mxnet::OpStatePtr::Create<State>(
-      State{op.describe(attrs), ask<Plan>(op.name, attrs.dict, question), {}});
+  const auto plan = ask<Plan>(op.name, attrs.dict, question);
+  last_state_is_eager = plan->brief && is_imperative(attrs);
+  return mxnet::OpStatePtr::Create<State>(State{op.describe(attrs), plan, last_state_is_eager, {}});
 }
 
 // A gradient node depends on the node that it differentiates, which is how it gets that state.
 Entries gradient(const Computation& self, const nnvm::ObjectPtr& pointer, const Entries& incoming) {
   const Node& node = mirror(pointer);
-  if (node.attrs.name.empty()) graphs_have_unnamed_nodes = true;
+  const mxnet::OpStatePtr* state = recorded_state(node);
+  if (state && !*state) fail(self.op.name + " was recorded before `import mxpool`; record it again");
+  const bool eager = state && state->get_state<State>().eager;
   Entries inputs{incoming[0]};
   if (self.pass == kTrain) {
     const Entries arrays{node.inputs[0], {pointer, 0, 0},
@@ -122,7 +133,7 @@ Entries gradient(const Computation& self, const nnvm::ObjectPtr& pointer, const 
     inputs.insert(inputs.end(), node.inputs.begin() + 1, node.inputs.end());
   }
   const std::string& op = self.pass == kBackward ? self.op.tangent_name : self.op.backward_name;
-  const std::string name = node.attrs.name + "_backward";
+  const std::string name = (eager ? kEagerPrefix : "") + node.attrs.name + "_backward";
   Entries result{nnvm::NodeEntry(make_node(op.c_str(), name, &inputs, &node.attrs.dict, &pointer))};
   for (size_t index = 1; index < node.inputs.size(); ++index) {
     const Entries like{node.inputs[index]};
@@ -154,6 +165,7 @@ void install_pass(nnvm::Op& target, const Operator& op, Pass pass) {
   }
   replace(target.attr_parser, hook(parse, op));
   set_attribute(target, "FInferStorageType", hook(infer_storage, self));
+  set_attribute(target, "FExecType", hook(execution_kind, self));
   set_attribute(target, "FGradient", hook(gradient, self));
   set_attribute(target, "FStatefulComputeEx<cpu>", hook(compute_on_cpu, self));
   set_attribute(target, "FStatefulCompute<cpu>", hook(compute_on_cpu_blobs, self));

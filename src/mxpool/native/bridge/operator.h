@@ -1,6 +1,8 @@
 // One operator that mxpool has taken over or added, and the state of one use of it.
 #pragma once
 
+#include <thread>
+
 #include "answers.h"
 #include "buffers.h"
 
@@ -33,7 +35,9 @@ struct Operator {
 struct State {
   std::shared_ptr<const Description> node;
   std::shared_ptr<const Plan> plan;
+  bool eager;     // whether its passes are declared asynchronous, and so must report their end
   Format format;  // of the last forward pass, which the argmax is stored in
+  std::thread::id caller = std::this_thread::get_id();
 };
 
 // The compute hooks. They run on engine threads, and never call Python.

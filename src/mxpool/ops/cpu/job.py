@@ -52,11 +52,11 @@ class Job(NamedTuple):
     row_step: Any
     column_step: Any
 
-    # How far ahead to prefetch, or 0.
-    source_ahead: Any
-    target_ahead: Any
+    ahead: Any  # how far ahead to prefetch sources, or 0
+    stream: Any  # whether to write past the caches; only if every vector is a whole cache line
 
     chunk: Any  # targets per vector, where lanes run along a row
+    strip: Any  # vectors of a source row that one chunk needs
     batch: Any  # column taps that are handled together
 
     # Byte offsets of tables. Per target row: its first source row, and its taps by depth and height.

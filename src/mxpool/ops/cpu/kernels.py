@@ -90,20 +90,17 @@ def along_rows(recipe: Recipe) -> Kernel:
             for row in range(*box.rows):
                 window = s.rows_of(work, row)
                 for number in range(*box.columns):
-                    chunk = s.chunk_at(work, number)
+                    chunk = s.chunk_at(work, window, number)
                     anchor = s.anchor_at(work, pack, row, chunk.column, chunk.lanes)
                     state, done = s.identity(work), 0
                     while done < chunk.taps:
                         batch = range(done, min(done + work.job.batch, chunk.taps))
                         at, rows = chunk.first + done * work.job.column_step, window
                         if separable:
-                            strip = s.blank_strip(work)
-                            for _ in range(window.taps):
-                                later = s.read_strip(work, pack, rows.row, at)
-                                strip, rows = (
-                                    s.extend_strip(work, strip, later),
-                                    s.next_row(work, rows),
-                                )
+                            strip = s.read_strip(work, pack, rows.row, at)
+                            for _ in range(1, window.taps):
+                                rows = s.next_row(work, rows)
+                                strip = s.extend_strip(work, strip, pack, rows.row, at)
                             for tap in batch:
                                 state = s.pick(work, state, anchor, strip, chunk, done, tap)
                         else:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -45,12 +43,19 @@ def store(pointer: Value, value: Value) -> None:
     each(lambda to, x: builder().store(x, _as_vector(to, value.lanes), align=1), pointer, value)
 
 
-# Whole vectors are the rule even where masks cost no instructions: AMD's prefetchers do not follow
-# masked accesses, which makes a kernel up to 8 times slower on data that is not in cache.
+def stream(pointer: Value, value: Value) -> None:
+    """Store whole, aligned vectors straight to memory, without first reading their cache lines."""
+    hint = builder().module.add_metadata([I32(1)])
+
+    def emit(to: ir.Value, x: ir.Value) -> None:
+        size = value.lanes * v.bits(value.element) // 8
+        builder().store(x, _as_vector(to, value.lanes), size).set_metadata("nontemporal", hint)
+
+    each(emit, pointer, value)
 
 
-def load_lanes(pointer: Value, lanes: int, count: Value, whole_is_safe: Value) -> Value:
-    """Vectors whose first `count` lanes are loaded. The others hold anything."""
+def load_lanes(pointer: Value, lanes: int, count: Value) -> Value:
+    """Vectors whose first `count` lanes are loaded, and whose others are 0."""
     type_ = v.shaped(pointer.type.pointee, lanes)
 
     def masked(source: ir.Value, mask: ir.Value) -> ir.Value:
@@ -62,16 +67,12 @@ def load_lanes(pointer: Value, lanes: int, count: Value, whole_is_safe: Value) -
         _copy_lanes(builder().bitcast(spare, source.type), source, mask)
         return builder().load(spare)
 
-    careful = masked if _can_mask(type_.element) else through_stack
-    return either(
-        whole_is_safe,
-        lambda: load(pointer, lanes),
-        lambda: each(careful, pointer, first_lanes(count, lanes)),
-    )
+    emit = masked if _can_mask(type_.element) else through_stack
+    return each(emit, pointer, first_lanes(count, lanes))
 
 
-def store_lanes(pointer: Value, value: Value, count: Value, whole_is_safe: Value) -> None:
-    """Store the first `count` lanes, and the others only if that is safe."""
+def store_lanes(pointer: Value, value: Value, count: Value) -> None:
+    """Store the first `count` lanes, and touch nothing else."""
 
     def masked(to: ir.Value, x: ir.Value, mask: ir.Value) -> None:
         name = f"llvm.masked.store.{v.type_name(value.type)}.p0"
@@ -81,12 +82,8 @@ def store_lanes(pointer: Value, value: Value, count: Value, whole_is_safe: Value
         spare = cgutils.alloca_once_value(builder(), x)
         _copy_lanes(to, builder().bitcast(spare, to.type), mask)
 
-    careful = masked if _can_mask(value.element) else through_stack
-    with builder().if_else(whole_is_safe.only, likely=True) as (whole, partial):
-        with whole:
-            store(pointer, value)
-        with partial:
-            each(careful, pointer, value, first_lanes(count, value.lanes))
+    emit = masked if _can_mask(value.element) else through_stack
+    each(emit, pointer, value, first_lanes(count, value.lanes))
 
 
 def prefetch(pointer: Value) -> None:
@@ -112,23 +109,6 @@ def _copy_lanes(to: ir.Value, source: ir.Value, mask: ir.Value) -> None:
         # An atomic load keeps this a loop. As a call to memcpy it would spill every vector.
         item = b.load_atomic(b.gep(source, [loop.index]), "monotonic", v.bits(to.type.pointee) // 8)
         b.store(item, b.gep(to, [loop.index]))
-
-
-def either(usual: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
-    b = builder()
-    results = []
-    with b.if_else(usual.only, likely=True) as branches:
-        for branch, emit in zip(branches, (then, otherwise), strict=True):
-            with branch:
-                results.append((emit(), b.block))
-
-    def join(*members: ir.Value) -> ir.Value:
-        phi = b.phi(members[0].type)
-        for member, (_, block) in zip(members, results, strict=True):
-            phi.add_incoming(member, block)
-        return phi
-
-    return each(join, *(value for value, _ in results))
 
 
 def decode(stored: Value, dtype: str, element: ir.Type) -> Value:

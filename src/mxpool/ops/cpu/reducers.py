@@ -153,8 +153,8 @@ class ArgMax(Max):
     def write(self, target: Site, state: State) -> None:
         super().write(target, state)
         # -inf never beats the identity. If it is the maximum, every tap ties and the first wins.
-        first = where(_has_no_taps(target), -1, target.tag())
-        target.store("argmax", where(state[0] == -math.inf, first, state[1]), self.argmax_dtype)
+        key = where(state[0] == -math.inf, target.tag(), state[1])
+        target.store("argmax", where(_has_no_taps(target), -1, key), self.argmax_dtype)
 
 
 def select(condition: Value, a: State, b: State) -> State:

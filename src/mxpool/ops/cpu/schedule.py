@@ -24,9 +24,12 @@ from .steps import TOTAL_CHANNELS, strip_vectors
 MAX_CHAIN = 256
 #: Windows with more taps than this are read in memory order.
 _MANY_TAPS = 64
-#: Traffic beyond this will not be in a core's own caches, and is prefetched this far ahead.
-_CACHED_BYTES = 2**21
+#: Traffic beyond this will not be in the caches, and is prefetched this far ahead.
+_CACHED_BYTES = 2**24
 _AHEAD_BYTES = 2**12
+#: A gradient beyond this will have left the caches before anything reads it. An output this large
+#: is on fresh pages, which the system has just zeroed in cache, so streaming does not help there.
+_STREAM_BYTES = 2**25
 
 
 @cache
@@ -35,19 +38,43 @@ def _compiled(recipe: Recipe) -> dict[str, int]:
     return {make.__name__: native(make(recipe), recipe) for make in kernels.STRATEGIES}
 
 
-class Chunks(NamedTuple):
-    """How `along_rows` cuts a row."""
+class Strategy(NamedTuple):
+    name: str
+    #: Roughly, the vector instructions per target row.
+    cost: float
+    batch: int = 1
+    #: Columns to a vector.
+    pixels: int = 1
+    strip: int = 1
 
-    pixels: int  # per vector
-    batch: int  # taps that one strip serves
-    cost: float  # per row, in vector instructions
+
+class Packing(NamedTuple):
+    """Fields of `Job`."""
+
+    groups: int
+    blocks: int
+    member_planes: int
+    member_channels: int
+    block_channels: int
+
+
+def _pack(planes: int, channels: int, lanes: int) -> Packing:
+    """Members are neighbouring vectors of channels, unless that leaves too many of them idle.
+
+    Then they are planes, far enough apart for each to be a sequential stream of its own.
+    """
+    members, vectors = target().members, ceil_div(channels, lanes)
+    groups, blocks = ceil_div(planes, members), ceil_div(vectors, members)
+    if vectors == 1 or groups * vectors < 0.8 * planes * blocks:
+        return Packing(groups, vectors, groups, 0, lanes)
+    return Packing(planes, blocks, 0, lanes, lanes * members)
 
 
 class Schedule:
     """One pass of a plan. What does not depend on the memory format is worked out once."""
 
     def __init__(self, plan: Plan, geometry: Geometry, pass_: Pass) -> None:
-        backward = pass_ is Pass.BACKWARD
+        self.backward = backward = pass_ is Pass.BACKWARD
         self.plan = plan
         self.geometry = geometry
         self.recipe = Recipe(reducer_for(plan.params, pass_), plan.dtype)
@@ -59,95 +86,97 @@ class Schedule:
         self.column_taps = int(self.columns.count.max())
 
     def strategy(self, inner: int) -> str:
-        return self._choose(inner * self.geometry.trailing)[0]
+        return self._choose(inner * self.geometry.trailing).name
 
     def launch(self, inner: int) -> Launch:
         planes = self.plan.outer(inner) * self.geometry.leading
         inner *= self.geometry.trailing
-        strategy, chunks = self._choose(inner)
-        lanes, members = self.recipe.lanes, target().members
+        strategy = self._choose(inner)
         tables = {**self._row_tables, **self._column_tables}
-        columns, column_step, chunk, batch = self.columns.targets, self.columns.step, 1, 64
-        channels = inner
-        if chunks:
-            tables.update(self._element_tables(inner, chunks.pixels))
-            columns, column_step = len(tables["chunk_first"]), column_step * inner
-            chunk, batch, channels = chunks.pixels * inner, chunks.batch, 1
-
-        # A pack is several vectors of one plane's channels if that wastes no more than planes do.
-        vectors = ceil_div(channels, lanes)
-        by_planes = ceil_div(planes, members) * vectors < planes * ceil_div(vectors, members) * 0.8
-        by_planes = by_planes or vectors == 1
-        groups = ceil_div(planes, members) if by_planes else planes
-        block_channels = lanes if by_planes else lanes * members
-        blocks = ceil_div(channels, block_channels)
-        if strategy == "across_channels_long" and blocks > 1:
-            batch = 8
+        columns, channels, per_column = self.columns.targets, inner, 1
+        if strategy.name == "along_rows":  # which sees a row as elements, cut into chunks
+            tables.update(self._element_tables(inner, strategy.pixels))
+            columns, channels, per_column = len(tables["chunk_first"]), 1, inner
+        packing = _pack(planes, channels, self.recipe.lanes)
 
         rows = self.depth.targets * self.height.targets
         source_row, target_row = self.columns.sources * inner, self.columns.targets * inner
         source_plane = self.depth.sources * self.height.sources * source_row
         itemsize = self.plan.dtype.itemsize
         traffic = planes * (source_plane + rows * target_row) * itemsize
-        extents = (groups, rows, columns, blocks)
-        box = _box(extents, traffic, TOTAL_CHANNELS // (lanes * members))
+        microseconds = max(
+            traffic / team.BYTES_PER_US, planes * rows * strategy.cost / team.VECTOR_OPS_PER_US
+        )
+        extents = (packing.groups, rows, columns, packing.blocks)
+        box = _box(extents, microseconds, TOTAL_CHANNELS // packing.block_channels)
         boxes = math.prod(map(ceil_div, extents, box))
         # Prefetch one target row ahead, unless the windows are so large that this would leave L1.
         advance = source_plane // rows if self.row_taps <= 4 else 0
+        if strategy.name == "across_channels_long":
+            advance = strategy.batch * inner
         ahead = _AHEAD_BYTES // itemsize if traffic > _CACHED_BYTES else 0
+        per_pack = packing.block_channels if channels > 1 else strategy.pixels * inner
+        whole_lines = (
+            per_pack % self.recipe.lanes == 0 == target_row % per_pack
+            and (channels == 1 or channels % per_pack == 0)
+            and target_row * itemsize % 64 == 0
+        )
         job = Job(
-            _compiled(self.recipe)[strategy],
+            _compiled(self.recipe)[strategy.name],
             boxes,
             *extents,
             *box,
             planes=planes,
             channels=channels,
-            member_planes=groups if by_planes else 0,
-            block_channels=block_channels,
-            member_channels=0 if by_planes else lanes,
+            member_planes=packing.member_planes,
+            block_channels=packing.block_channels,
+            member_channels=packing.member_channels,
             source_plane=source_plane,
             source_row=source_row,
             target_plane=rows * target_row,
             target_row=target_row,
             depth_step=self.depth.step * self.height.sources,
             row_step=self.height.step,
-            column_step=column_step,
-            source_ahead=min(max(advance, ahead), 8 * ahead),
-            target_ahead=0,
-            chunk=chunk,
-            batch=batch,
+            column_step=self.columns.step * per_column,
+            ahead=min(max(advance, ahead), 16 * ahead),
+            stream=self.backward and whole_lines and planes * rows * target_row * itemsize > _STREAM_BYTES,
+            strip=strategy.strip,
+            chunk=strategy.pixels * per_column,
+            batch=strategy.batch,
         )
-        threads = max(1, min(boxes, traffic // team.THREAD_BYTES))
-        return Launch(team.entry(), job.to_bytes(tables), threads, can_add=True)
+        return team.launch(job.to_bytes(tables), boxes, microseconds)
 
-    def _choose(self, inner: int) -> tuple[str, Chunks | None]:
+    def _choose(self, inner: int) -> Strategy:
         reducer, lanes = self.recipe.reducer, self.recipe.lanes
-        taps = self.row_taps * self.column_taps
-        if 2 * inner <= lanes:
-            chain = self.row_taps + self.column_taps if reducer.separable else taps
-            chunks = self._chunks(inner) if chain <= MAX_CHAIN or not reducer.sums else None
-            if inner == 1 and self.columns.step == 1:
-                per_window = self.row_taps * ceil_div(self.column_taps, lanes) * 1.5 + 12
-                if chunks is None or self.columns.targets * per_window < chunks.cost:
-                    return "along_windows", None
-            if chunks:
-                return "along_rows", chunks
-        return "across_channels_long" if taps > _MANY_TAPS else "across_channels", None
+        taps, targets = self.row_taps * self.column_taps, self.columns.targets
+        vectors = ceil_div(inner, lanes)
+        cost = targets * vectors * (taps * 1.5 + 4)
+        if taps > _MANY_TAPS:
+            options = [Strategy("across_channels_long", cost, 8 if inner > 4 * lanes else 64)]
+        else:
+            options = [Strategy("across_channels", cost)]
+        chain = self.row_taps + self.column_taps if reducer.separable else taps
+        if 2 * inner <= lanes and (chain <= MAX_CHAIN or not reducer.sums):
+            options.append(self._chunks(inner))
+        if inner == 1 and self.columns.step == 1:
+            cost = targets * (self.row_taps * ceil_div(self.column_taps, lanes) * 1.5 + 12)
+            options.append(Strategy("along_windows", cost, batch=64))
+        return min(options, key=lambda option: option.cost)
 
-    def _chunks(self, inner: int) -> Chunks:
+    def _chunks(self, inner: int) -> Strategy:
         """The cheapest cut. More targets to a vector leave less of a strip for their taps."""
-        step = self.columns.step
-        vectors = strip_vectors(self.recipe)
-        room = vectors * self.recipe.lanes // inner
+        reducer, lanes, step = self.recipe.reducer, self.recipe.lanes, self.columns.step
         options = []
-        for pixels, spread in enumerate(self._spreads[: self.recipe.lanes // inner], 1):
-            if spread < room:
-                batch = (room - 1 - spread) // step + 1
-                reads = ceil_div(self.column_taps, batch) * (self.row_taps * vectors * 1.5 + 2)
-                picks = self.column_taps * (1 if vectors == 2 else self.row_taps) * 2.5
-                cost = ceil_div(self.columns.targets, pixels) * (reads + picks + 4)
-                options.append(Chunks(pixels, batch, cost))
-        return min(reversed(options), key=lambda option: option.cost)
+        for vectors in range(1, strip_vectors(self.recipe) + 1):
+            room = vectors * lanes // inner
+            for pixels, spread in enumerate(self._spreads[: lanes // inner], 1):
+                if spread < room:
+                    batch = (room - 1 - spread) // step + 1
+                    reads = ceil_div(self.column_taps, batch) * (self.row_taps * vectors * 2 + 2)
+                    picks = self.column_taps * (1 if reducer.separable else self.row_taps) * 2.5
+                    cost = ceil_div(self.columns.targets, pixels) * (reads + picks + 6)
+                    options.append(Strategy("along_rows", cost, batch, pixels, vectors))
+        return min(options, key=lambda option: (option.cost, -option.pixels))
 
     @cached_property
     def _spreads(self) -> list[int]:
@@ -211,12 +240,12 @@ def _int32(table: np.ndarray) -> np.ndarray:
     return table.astype(np.int32)
 
 
-def _box(extents: tuple[int, ...], traffic: int, max_blocks: int) -> tuple[int, ...]:
+def _box(extents: tuple[int, ...], microseconds: float, max_blocks: int) -> tuple[int, ...]:
     """A box of about `team.BOX_BYTES`, filled from the innermost axis out and dividing evenly."""
-    budget = max(1, math.prod(extents) * team.BOX_BYTES // traffic)
+    budget = max(1, int(math.prod(extents) * team.BOX_BYTES / team.BYTES_PER_US / microseconds))
     *others, blocks = extents
     # Cutting the channels breaks up contiguous reads, so do it only to give threads work.
-    wanted = ceil_div(min(traffic // team.THREAD_BYTES, team.PARTS) or 1, math.prod(others))
+    wanted = ceil_div(min(team.threads_for(microseconds), team.PARTS), math.prod(others))
     box = [ceil_div(blocks, max(wanted, ceil_div(blocks, max_blocks)))]
     for extent in reversed(others):
         budget = max(1, budget // box[0])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from llvmlite import ir
@@ -14,7 +15,7 @@ from . import vector as v
 from .isa import target
 from .job import Job
 from .staging import Static
-from .vector import I8, I32, I64, Value
+from .vector import I8, I32, I64, Tree, Value
 
 if TYPE_CHECKING:
     from .reducers import Reducer
@@ -65,12 +66,15 @@ class Work(NamedTuple):
     job: Job
     buffers: Buffers
     add: Value
+    #: Whether results bypass the caches.
+    streams: Value
 
     @classmethod
     def of(cls, recipe: Recipe, call: Value) -> Work:
         buffers = Buffers.of(call)
         job = Job(*(word(buffers.job, index) for index in range(len(Job._fields))))
-        return cls(recipe, job, buffers, word(call, WORD["add"]) > 0)
+        aligned = (buffers.result.cast("ptrtoint", I64) & 63) == 0
+        return cls(recipe, job, buffers, word(call, WORD["add"]) > 0, aligned & (job.stream > 0))
 
     def table(self, name: str, index: Value, lanes: int = 0, element: ir.Type = I32) -> Value:
         start = memory.address(self.buffers.job, I8, getattr(self.job, name))
@@ -93,10 +97,10 @@ class Site:
     column: Value
     #: Whether lanes are columns. Otherwise they are channels of one column.
     along_row: bool
-    #: Per member, how many lanes exist. None for a site of one element.
+    #: Lanes per member, or 0 for a site of one element.
+    lanes: int
+    #: Per member, how many lanes may be touched. None where whole vectors may, and nothing is added.
     count: Value | None = None
-    #: Whether the lanes that do not exist may be read too or, at a target, overwritten.
-    has_room: Value | None = None
 
     @property
     def dtype(self) -> DType:
@@ -104,44 +108,51 @@ class Site:
 
     def load(self, buffer: str, dtype: str = "") -> Value:
         """Numbers of the data's dtype, or else integers of `dtype`."""
-        recipe = self.work.recipe
         pointer = self._pointer(buffer, dtype)
-        if self.count is None or self.has_room is None:
-            stored = memory.load(pointer)
-        else:
-            stored = memory.load_lanes(pointer, recipe.lanes, self.count, self.has_room)
-        element = recipe.index if dtype else recipe.number
-        return memory.decode(stored, dtype or self.dtype.name, element)
+        stored = self._by_count(
+            lambda: memory.load(pointer, self.lanes),
+            lambda count: memory.load_lanes(pointer, self.lanes, count),
+        )
+        recipe = self.work.recipe
+        return memory.decode(stored, dtype or self.dtype.name, recipe.index if dtype else recipe.number)
 
     def store(self, buffer: str, value: Value, dtype: str = "") -> None:
         pointer = self._pointer(buffer, dtype)
         stored = memory.encode(value, dtype or self.dtype.name)
-        if self.count is None or self.has_room is None:
-            memory.store(pointer, stored)
-        else:
-            whole = (self.has_room & ~self.work.add) | (self.count[-1] >= stored.lanes)
-            memory.store_lanes(pointer, stored, self.count, whole)
+        self._by_count(
+            lambda: memory.store(pointer, stored),
+            lambda count: memory.store_lanes(pointer, stored, count),
+        )
 
     def put(self, value: Value) -> None:
         """Write or add the result, as the call asks."""
-        self.prefetch("result")
-        write = ~self.work.add
-        self.store(
-            "result", memory.either(write, lambda: value, lambda: value + self.load("result"))
-        )
+        if self.count is not None:
+            self.store("result", v.either(~self.work.add, lambda: value, lambda: value + self.load("result")))
+        else:
+            pointer, stored = self._pointer("result", ""), memory.encode(value, self.dtype.name)
+            v.either(
+                ~self.work.streams,
+                lambda: memory.store(pointer, stored),
+                lambda: memory.stream(pointer, stored),
+            )
 
-    def prefetch(self, buffer: str) -> None:
-        """Start to fetch what this site will have moved on to, if the job's data is not cached."""
-        ahead = getattr(self.work.job, f"{self.side}_ahead")
+    def prefetch(self) -> None:
+        """Start to fetch the sources that this site will move on to, unless they are cached."""
+        ahead = self.work.job.ahead
         with v.builder().if_then((ahead > 0).only):
-            pointer = self._pointer(buffer, "")
-            memory.prefetch(memory.address(pointer, pointer.type.pointee, ahead))
+            memory.prefetch(replace(self, offset=v.opaque(self.offset + ahead))._pointer("source", ""))
+
+    def _by_count(self, whole: Callable[[], Tree], part: Callable[[Value], Tree]) -> Tree:
+        count = self.count
+        if count is None or not self.lanes:
+            return whole()
+        return v.either(count[-1] >= self.lanes, whole, lambda: part(count))
 
     def tags(self) -> tuple[Value, Value]:
         """The reducer's table entries for this row and this column."""
         recipe = self.work.recipe
         element = recipe.number if recipe.reducer.tags_multiply else I32
-        lanes = recipe.lanes if self.along_row else 0
+        lanes = self.lanes if self.along_row else 0
         row = self.work.table(f"{self.side}_row_tag", self.row, 0, element)
         column = self.work.table(f"{self.side}_column_tag", self.column, lanes, element)
         return (row, column) if row.is_float else (row.to(recipe.index), column.to(recipe.index))

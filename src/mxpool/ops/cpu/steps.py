@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from .isa import target
 from .reducers import State, select
 from .site import Recipe, Site, Work
 from .staging import staged
-from .vector import F64, I32, I64, Operand, Value, where
+from .vector import F64, I32, I64, Operand, Tree, Value, where
 
 #: The most channels whose totals `across_channels_long` keeps at once: 16 KiB of them.
 TOTAL_CHANNELS = 2048
@@ -65,8 +67,6 @@ class Columns(NamedTuple):
 
 @staged
 def open_call(recipe: Recipe, call: Value) -> Work:
-    # Window loops run two or three times. Unrolling them costs compile time and run time.
-    v.builder().function.attributes.add("optsize")
     return Work.of(recipe, call)
 
 
@@ -102,7 +102,7 @@ def pack_at(work: Work, box: Box, group: Value) -> Pack:
     # any of its later targets.
     last_row = (box.groups[1] - 1 - group) * job.target_plane + (box.rows[1] - 1) * job.target_row
     end = last_row + v.minimum(box.columns[1] * job.chunk * job.channels, job.target_row)
-    room = where(job.box_blocks == job.blocks, end - channel[-1] - lanes, -1)
+    room = where((job.box_blocks == job.blocks) & ~work.add, end - channel[-1] - lanes, -1)
     target_ = side(job.target_plane)
     return Pack(side(job.source_plane), target_._replace(room=v.minimum(target_.room, room)))
 
@@ -130,20 +130,42 @@ def columns_of(work: Work, column: Value) -> Columns:
 # Sites
 
 
-def _site(work: Work, pack: Pack, side: str, row: Value, column: Value, lanes: Any) -> Site:
-    """`lanes` is an `Across`, an `Along`, or () for one element."""
-    job = work.job
+def _at(
+    work: Work,
+    pack: Pack,
+    side: str,
+    position: tuple[Value, Value],
+    lanes: Any,
+    visit: Callable[[Site], Tree],
+) -> Tree:
+    """Visit the site at a (row, column). `lanes` is an `Across`, an `Along`, or () for one element.
+
+    Whole vectors are the rule, even where that reads or overwrites a neighbour's elements. AMD's
+    prefetchers do not follow masked accesses, which makes those up to 8 times slower out of cache.
+    """
+    job, (row, column) = work.job, position
     origin, room = getattr(pack, side)
     offset = row * getattr(job, f"{side}_row")
     if isinstance(lanes, Across):
         channel = lanes.block * job.block_channels
         offset = offset + channel + column * job.channels
-        count = job.channels - channel - _members() * job.member_channels
     else:
         offset = offset + column
-        count = lanes.end - column if lanes else None
-    along_row = isinstance(lanes, Along)
-    return Site(work, side, origin, offset, row, column, along_row, count, offset <= room)
+    width = work.recipe.lanes if lanes else 0
+    site = Site(work, side, origin, offset, row, column, isinstance(lanes, Along), width)
+    if side == "source":
+        site.prefetch()
+    if not lanes:
+        return visit(replace(site, count=v.constant(1, I64)))
+
+    def with_care() -> Tree:
+        if isinstance(lanes, Across):
+            count = job.channels - v.opaque(channel) - _members() * job.member_channels
+        else:
+            count = lanes.end - v.opaque(column)
+        return visit(replace(site, offset=v.opaque(offset), count=count))
+
+    return v.either(offset <= room, lambda: visit(site), with_care)
 
 
 class Across(NamedTuple):
@@ -184,7 +206,6 @@ def _identity(recipe: Recipe, lanes: int, wide: bool = False) -> State:
 
 
 def _read(site: Site) -> State:
-    site.prefetch("source")
     return _filled(site.work.recipe.reducer.read(site), site.work.recipe.lanes)
 
 
@@ -195,7 +216,7 @@ def identity(work: Work) -> State:
 
 @staged
 def anchor_at(work: Work, pack: Pack, row: Value, column: Value, lanes: Any) -> State:
-    return work.recipe.reducer.anchor(_site(work, pack, "target", row, column, lanes))
+    return _at(work, pack, "target", (row, column), lanes, work.recipe.reducer.anchor)
 
 
 @staged
@@ -204,8 +225,8 @@ def take(
 ) -> State:
     """`state`, extended by the sources at one site."""
     reducer = work.recipe.reducer
-    site = _site(work, pack, "source", row, column, lanes)
-    extended = reducer.extend(state, reducer.term(_read(site), anchor))
+    sample = _at(work, pack, "source", (row, column), lanes, _read)
+    extended = reducer.extend(state, reducer.term(sample, anchor))
     if not isinstance(lanes, Along):
         return extended
     return select(memory.first_lanes(lanes.end - column, work.recipe.lanes), extended, state)
@@ -213,7 +234,8 @@ def take(
 
 @staged
 def write(work: Work, state: State, pack: Pack, row: Value, column: Value, lanes: Any) -> None:
-    work.recipe.reducer.write(_site(work, pack, "target", row, column, lanes), state)
+    finish = work.recipe.reducer.write
+    _at(work, pack, "target", (row, column), lanes, lambda site: finish(site, state))
 
 
 # Totals: long sums move from the accumulator to float64 every few terms
@@ -284,14 +306,14 @@ class Chunk(NamedTuple):
 
     column: Value
     lanes: Along
-    first: Value  # of any lane
-    taps: Value  # of the lane with the most
+    first: Value  # the least of any lane
+    taps: Value  # of the lane with the most; 0 if there are no rows
     lane_first: Value  # less `first`
     lane_taps: Value
 
 
 @staged
-def chunk_at(work: Work, index: Value) -> Chunk:
+def chunk_at(work: Work, rows: Rows, index: Value) -> Chunk:
     recipe, job = work.recipe, work.job
     column = index * job.chunk
     end = v.minimum(column + job.chunk, job.target_row)
@@ -300,27 +322,35 @@ def chunk_at(work: Work, index: Value) -> Chunk:
         work.table(name, column, recipe.lanes) for name in ("column_first", "column_count")
     )
     lane_first, lane_taps = (lane_first - first).to(recipe.index), lane_taps.to(recipe.index)
-    return Chunk(column, Along(end), first.to(I64), taps.to(I64), lane_first, lane_taps)
+    taps = where(rows.taps > 0, taps.to(I64), 0)
+    return Chunk(column, Along(end), first.to(I64), taps, lane_first, lane_taps)
 
 
 Strip = tuple[State, ...]
 
 
-@staged
-def blank_strip(work: Work) -> Strip:
-    return (_identity(work.recipe, work.recipe.lanes),) * strip_vectors(work.recipe)
+def _strip_vector(work: Work, pack: Pack, row: Value, column: Value, vector: int) -> State:
+    position = row, column + vector * work.recipe.lanes
+    return _at(work, pack, "source", position, Along(work.job.source_row), _read)
 
 
 @staged
 def read_strip(work: Work, pack: Pack, row: Value, column: Value) -> Strip:
-    starts = (column + i * work.recipe.lanes for i in range(strip_vectors(work.recipe)))
-    lanes = Along(work.job.source_row)
-    return tuple(_read(_site(work, pack, "source", row, start, lanes)) for start in starts)
+    low = _strip_vector(work, pack, row, column, 0)
+    if strip_vectors(work.recipe) == 1:
+        return (low,)
+    return low, v.either(
+        work.job.strip > 1, lambda: _strip_vector(work, pack, row, column, 1), lambda: low
+    )
 
 
 @staged
-def extend_strip(work: Work, strip: Strip, later: Strip) -> Strip:
-    return tuple(map(work.recipe.reducer.extend, strip, later))
+def extend_strip(work: Work, strip: Strip, pack: Pack, row: Value, column: Value) -> Strip:
+    def extended(vector: int) -> State:
+        later = _strip_vector(work, pack, row, column, vector)
+        return work.recipe.reducer.extend(strip[vector], later)
+
+    return extended(0), v.either(work.job.strip > 1, lambda: extended(1), lambda: strip[1])
 
 
 @staged
@@ -331,4 +361,10 @@ def pick(
     reducer = work.recipe.reducer
     index = chunk.lane_first + (tap - first) * work.job.column_step
     sample = tuple(v.permute(index, *vectors) for vectors in zip(*strip, strict=True))
-    return select(chunk.lane_taps > tap, reducer.merge(state, reducer.term(sample, anchor)), state)
+    term = reducer.term(sample, anchor)
+
+    def merged() -> State:
+        return select(chunk.lane_taps > tap, reducer.merge(state, term), state)
+
+    # A maximum starts from its first tap. Where there is none, it ignores its state.
+    return merged() if reducer.sums else v.either(tap > 0, merged, lambda: term)

@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..launch import WORD
+from ..launch import WORD, Launch
 from . import memory
 from . import vector as v
 from .compiler import native
@@ -19,8 +19,11 @@ from .vector import I8, I64, Value
 
 #: Bytes of traffic per box: enough to hide a kernel's set-up, and few enough to share evenly.
 BOX_BYTES = 2**16
-#: Bytes of traffic that make another thread worth waking.
-THREAD_BYTES = 2**17
+#: What one core moves through its caches, and what it executes, in a microsecond.
+BYTES_PER_US, VECTOR_OPS_PER_US = 70_000, 5_000
+#: Work that makes another thread worth waking.
+_THREAD_US = 4
+_SHARES_PER_THREAD = 8
 #: The most threads that a job is cut up for, where cutting has a cost.
 PARTS = len(os.sched_getaffinity(0))
 
@@ -33,12 +36,12 @@ def _job_word(call: Value, name: str, element: ir.Type = I64) -> Value:
 def _claim(call: Value) -> tuple[Value, Value]:
     """The next share of boxes that no thread has taken. Empty when there is none.
 
-    A share is contiguous and the first thread to arrive takes the first, so a thread tends to meet
-    the data that it wrote in the previous operator.
+    There are several shares per thread, because a thread may wake late or lose its core.
     """
     counter = memory.address(call, I64, WORD["claimed"])
     share = Value(v.builder().atomic_rmw("add", counter.only, I64(1), "monotonic"))
     boxes, shares = _job_word(call, "boxes"), word(call, WORD["threads"])
+    shares = shares * _SHARES_PER_THREAD
     size = (boxes + shares - 1) // shares
     return share * size, v.minimum(share * size + size, boxes)
 
@@ -51,14 +54,29 @@ def _run_box(call: Value, index: Value) -> None:
     )
 
 
+@staged
+def _drain_stores() -> None:
+    """Streaming stores are not ordered with the ordinary ones that signal the end of the work."""
+    v.call("llvm.x86.sse.sfence", ir.VoidType())
+
+
 def work_through(call: Any) -> None:
     begin, end = _claim(call)
     while begin < end:
         for index in range(begin, end):
             _run_box(call, index)
         begin, end = _claim(call)
+    _drain_stores()
 
 
 @cache
-def entry() -> int:
+def _entry() -> int:
     return native(work_through)
+
+
+def threads_for(microseconds: float) -> int:
+    return max(1, int(microseconds / _THREAD_US))
+
+
+def launch(job: bytes, boxes: int, microseconds: float, can_add: bool = True) -> Launch:
+    return Launch(_entry(), job, min(boxes, threads_for(microseconds)), microseconds, can_add)

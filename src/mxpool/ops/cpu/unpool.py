@@ -81,7 +81,7 @@ def _move(elements: _Elements, buffers: Buffers, to: Value, source: Value, add: 
         old, new = (memory.decode(x, name, number) for x in (memory.load(target), value))
         return memory.encode(old + new, name)
 
-    memory.store(target, memory.either(~add, lambda: value, total))
+    memory.store(target, v.either(~add, lambda: value, total))
 
 
 def unpool(elements: _Elements, backward: bool) -> Kernel:
@@ -136,7 +136,8 @@ def launch(layout: Layout, shape: Shape, result: Shape, dtype: DType, backward: 
     planes = shape[0] * shape[layout.channel_axis] // channels
     pooled, unpooled = (math.prod(layout.spatial(each)) for each in (shape, result))
     plane_bytes = (2 * pooled + unpooled) * channels * dtype.itemsize
-    threads = max(1, planes * plane_bytes // team.THREAD_BYTES)
+    microseconds = planes * (plane_bytes / team.BYTES_PER_US + pooled * channels / 2000)
+    threads = team.threads_for(microseconds)
     # Channels are cut, at cache lines, only where there are too few planes to share.
     line = 64 // dtype.itemsize
     box_channels = ceil_div(channels, line * ceil_div(min(threads, team.PARTS), planes)) * line
@@ -144,4 +145,4 @@ def launch(layout: Layout, shape: Shape, result: Shape, dtype: DType, backward: 
     boxes = ceil_div(planes, box_planes) * ceil_div(channels, box_channels)
     sizes = (planes, channels, pooled, unpooled, box_planes, box_channels)
     job = struct.pack("8q", *_Job(_compiled(dtype, backward), boxes, *sizes))
-    return Launch(team.entry(), job, min(threads, boxes), can_add=backward)
+    return team.launch(job, boxes, microseconds, can_add=backward)

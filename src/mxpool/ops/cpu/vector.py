@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -18,6 +18,8 @@ from .isa import target
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+
+Tree = TypeVar("Tree")
 
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
@@ -178,6 +180,35 @@ def alike(*operands: Operand) -> list[Value]:
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     x, y = (value.splat(condition.lanes) for value in alike(a, b))
     return each(builder().select, condition, x, y)
+
+
+def either(usual: Value, then: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
+    """Branch, and give what the branch gave: a Value, tuples of them, or None."""
+    results, blocks = [], []
+    with builder().if_else(usual.only, likely=True) as branches:
+        for branch, emit in zip(branches, (then, otherwise), strict=True):
+            with branch:
+                results.append(emit())
+                blocks.append(builder().block)
+
+    def phi(*members: ir.Value) -> ir.Value:
+        node = builder().phi(members[0].type)
+        for member, block in zip(members, blocks, strict=True):
+            node.add_incoming(member, block)
+        return node
+
+    def join(a: Any, b: Any) -> Any:
+        if isinstance(a, Value):
+            return each(phi, a, b)
+        return None if a is None else tuple(map(join, a, b))
+
+    return cast(Tree, join(*results))
+
+
+def opaque(scalar: Value) -> Value:
+    """The same integer. What a rare branch computes from it cannot be hoisted into the hot path."""
+    signature = ir.FunctionType(scalar.type, [scalar.type])
+    return each(lambda x: builder().asm(signature, "", "=r,0", [x], side_effect=True), scalar)
 
 
 def minimum(a: Value, b: Operand) -> Value:

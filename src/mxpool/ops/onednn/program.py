@@ -6,6 +6,7 @@ threads and dropped at any time. oneDNN's primitive cache keeps the generated co
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ class Program:
         slots = self._slots + [0] * (_MAX_SLOTS - len(self._slots))
         assert len(slots) == _MAX_SLOTS
         job = np.concatenate([[len(calls)], slots, *calls], dtype=np.int64).tobytes()
-        return Launch(_entry(), job, max_threads=1, can_add=False)  # oneDNN starts its own team
+        return Launch(_entry(), job, 1, math.inf, can_add=False)  # oneDNN starts its own team
 
 
 @staged
