@@ -27,7 +27,7 @@ class Case:
     train: bool = False
     dtype: str = "float32"
     #: nd, npx, hybrid, executor or numpy; "onednn" is nd on a convolution's output; "unpool" times
-    #: max_unpool on the results of this pooling.
+    #: max_unpool on the results of this pooling, and "model" the zoo network that `params` names.
     interface: str = "nd"
 
     @property
@@ -58,6 +58,8 @@ class Case:
 
     def __str__(self) -> str:
         params = dict(self.params)
+        if self.interface == "model":
+            return f"{params['model']}, batch {self.shape[0]}"
         kind = params.pop("pool_type", "max")
         if params.pop("global_pool", False):
             params = {"global": True}

@@ -62,9 +62,9 @@ def groups(rows: list[Row]) -> dict[str, list[Row]]:
 
 def summary(rows: list[Row], engines: list[str]) -> str:
     lines = ["", "Geometric mean of the gain over each peer, and over the fastest on each case:"]
-    lines.append(f"{'':34}" + "".join(f"{name:>9}" for name in [*PEERS, "fastest", "cases"]))
+    lines.append(f"{'':34}" + "".join(f"{name:>9}" for name in [*engines[1:], "fastest", "cases"]))
     for name, group in groups(rows).items():
-        gains = [*(mean_gain(group, peer) for peer in PEERS), mean_gain(group, *PEERS)]
+        gains = [*(mean_gain(group, peer) for peer in engines[1:]), mean_gain(group, *PEERS)]
         lines.append(f"{name:34}{''.join(map(_gain, gains))}{len(group):9}")
     large = [row for row in rows if row.case.nbytes >= 10**6]
     losses = [row for row in large if (row.gain(*PEERS) or 1) < 1]

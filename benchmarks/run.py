@@ -17,17 +17,18 @@ from case import Case
 from suites import SUITES
 
 HERE = Path(__file__).parent
+BACKENDS = {"oneDNN": "onednn"}
 
 
 class Engine:
     """A worker process. Only one of them is ever busy."""
 
-    def __init__(self, python: str, name: str, threads: int) -> None:
+    def __init__(self, python: str, name: str, **environment: str) -> None:
         self.process = subprocess.Popen(
             [python, HERE / "worker.py", name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "OMP_NUM_THREADS": str(threads)},
+            env={**os.environ, **environment},
         )
         self.version = pickle.load(self.process.stdout)
 
@@ -50,19 +51,28 @@ def main() -> None:
     )
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--only", default="", help="a regular expression that a row must match")
-    parser.add_argument("--without", nargs="*", default=[], help="engines to leave out")
+    parser.add_argument(
+        "--engines",
+        nargs="+",
+        default=report.PEERS,
+        choices=[*report.PEERS, *BACKENDS],
+        help="what to compare with; oneDNN is mxpool's other backend",
+    )
     arguments = parser.parse_args()
 
     commands = {
         "mxpool": (sys.executable, "plugin"),
+        "oneDNN": (sys.executable, "plugin"),
         "stock": (sys.executable, "stock"),
         "PyTorch": (arguments.peers, "pytorch"),
         "ORT": (arguments.peers, "ort"),
     }
     engines = {
-        name: Engine(*command, arguments.threads)
+        name: Engine(
+            *command, OMP_NUM_THREADS=str(arguments.threads), MXPOOL_BACKEND=BACKENDS.get(name, "")
+        )
         for name, command in commands.items()
-        if name not in arguments.without
+        if name in ("mxpool", *arguments.engines)
     }
     print(", ".join(engine.version for engine in engines.values()))
     print(

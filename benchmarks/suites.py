@@ -52,4 +52,11 @@ def kinds(_: int) -> Iterator[Case]:
             yield from _variants((batch, *shape[1:]), params, dtype=dtype)
 
 
-SUITES = {suite.__name__: suite for suite in (zoo, kinds)}
+def models(_: int) -> Iterator[Case]:
+    """Whole hybridized networks, with the import and without."""
+    sizes = {"resnet50_v1": 224, "inceptionv3": 299, "densenet121": 224}
+    for (model, size), batch, train in itertools.product(sizes.items(), (1, 8), BOTH):
+        yield Case((batch, 3, size, size), {"model": model}, train=train, interface="model")
+
+
+SUITES = {suite.__name__: suite for suite in (zoo, kinds, models)}

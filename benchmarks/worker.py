@@ -23,9 +23,10 @@ def burst(timed: Timed, calls: int) -> float:
 
 
 def samples(timed: Timed) -> list[float]:
-    if (first := burst(timed, 1)) > 5 * SECONDS_PER_ROUND:
-        return [min(first, burst(timed, 1))]
-    calls = max(1, round(BURST_SECONDS / min(burst(timed, 1), burst(timed, 1))))
+    burst(timed, 1)
+    if (once := burst(timed, 1)) > 5 * SECONDS_PER_ROUND:
+        return [once]
+    calls = max(1, round(BURST_SECONDS / min(once, burst(timed, 1))))
     result, end = [], time.perf_counter() + SECONDS_PER_ROUND
     while len(result) < 3 or time.perf_counter() < end:
         result.append(burst(timed, calls))

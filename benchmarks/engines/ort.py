@@ -58,7 +58,12 @@ def _node(case: Case) -> Any:
 
 
 def prepare(case: Case) -> Timed:
-    if case.train or case.channels_last or case.dtype == "bfloat16" or case.interface == "unpool":
+    if (
+        case.train
+        or case.channels_last
+        or case.dtype == "bfloat16"
+        or case.interface in ("unpool", "model")
+    ):
         raise Unsupported
     x, node = case.data(), _node(case)
     element = helper.np_dtype_to_tensor_dtype(x.dtype)

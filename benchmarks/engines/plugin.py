@@ -13,6 +13,8 @@ VERSION = f"mxpool {mxpool.__version__}"
 
 
 def prepare(case: Case) -> Timed:
+    if case.interface == "model":
+        return stock.whole_model(case)
     params = {**case.params, "layout": case.layout}
     if case.interface == "numpy":
         x = case.data()

@@ -72,6 +72,8 @@ def _prepare(case: Case) -> Timed:
 
 
 def prepare(case: Case) -> Timed:
+    if case.interface == "model":
+        raise Unsupported
     try:
         return _prepare(case)
     except (RuntimeError, TypeError) as error:  # a dtype, a padding or a divisor that it lacks

@@ -74,7 +74,16 @@ def through_interface(case: Case, name: str, params: dict[str, Any]) -> Timed:
     return differentiated(case, x, lambda: operator(x, **params))
 
 
+def whole_model(case: Case) -> Timed:
+    net, x = mx.gluon.model_zoo.vision.get_model(case.params["model"]), array_of(case)
+    net.initialize()
+    net.hybridize(static_alloc=True, static_shape=True)
+    return differentiated(case, x, lambda: net(x))
+
+
 def prepare(case: Case) -> Timed:
+    if case.interface == "model":
+        return whole_model(case)
     name, params = "Pooling", {**case.params, "layout": case.layout}
     if case.interface in ("numpy", "unpool"):
         raise Unsupported

@@ -24,4 +24,5 @@ if _mxnet_was_in_use or importlib.util.find_spec("mxnet"):
     from . import gluon, graph
     from .native.functions import max_unpool
 
+    graph.install()
     __all__ += ["gluon", "graph", "max_unpool"]

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from ..ops.errors import PoolingError
 from ..ops.layout import Shape
 from ..ops.params import UNKNOWN
-from .operator import Attributes, Operator, Use
+from .operator import Attributes, Operator, Use, visible
 from .pooling import AdaptiveAvgPooling2D, Pooling
 from .unpooling import MaxUnpool
 
@@ -78,12 +78,7 @@ def _encode(item: int | str | bytes) -> bytes:
 def _answer(question: bytes) -> list[int | str | bytes]:
     """An error message, or an empty one and the answer."""
     kind, name, context, *pairs = question.decode(errors="replace").split("\0")
-    # Attributes such as __lr_mult__ belong to MXNet.
-    attributes = {
-        key: value
-        for key, value in zip(pairs[::2], pairs[1::2], strict=True)
-        if not (key.startswith("__") and key.endswith("__"))
-    }
+    attributes = visible(dict(zip(pairs[::2], pairs[1::2], strict=True)))
     reply = {"d": _describe, "s": _output_shape, "p": _plan}[kind]
     try:
         return ["", *reply(OPERATORS[name], attributes, context)]

@@ -46,7 +46,9 @@ def _refresh_functions(operator: Operator) -> None:
     ):
         for registered, name, modules in _exports(operator.name, kind):
             handle = ctypes.c_void_p()
-            mx.base.check_call(mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle)))
+            mx.base.check_call(
+                mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle))
+            )
             function = make(handle, registered, name)
             if kind == "ndarray" and len(operator.inputs) == 1:
                 array = mx.np.ndarray if registered.startswith("_npx_") else mx.nd.NDArray
@@ -65,5 +67,9 @@ def _exports(registered: str, kind: str) -> list[tuple[str, str, list[str]]]:
     extensions = [f"{kind}.numpy_extension", *["numpy_extension"] * (kind == "ndarray")]
     return [
         (registered, registered, [kind, f"{kind}.op"]),
-        (f"_npx_{registered.lower()}", registered.lower(), [*extensions, *(f"{each}._op" for each in extensions)]),
+        (
+            f"_npx_{registered.lower()}",
+            registered.lower(),
+            [*extensions, *(f"{each}._op" for each in extensions)],
+        ),
     ]

@@ -38,7 +38,9 @@ def shortcut(generated: Callable[..., Any], operator: ctypes.c_void_p, array: ty
         except TypeError:  # a list, say, which cannot be a key
             attributes = _encoded.__wrapped__(**keywords)
         count, outputs = ctypes.c_int(), _Outputs()
-        if status := _invoke(operator, 1, byref(data.handle), byref(count), byref(outputs), *attributes):
+        if status := _invoke(
+            operator, 1, byref(data.handle), byref(count), byref(outputs), *attributes
+        ):
             check_call(status)
         if count.value == 1:
             return array(NDArrayHandle(outputs[0]))

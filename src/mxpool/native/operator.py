@@ -16,6 +16,11 @@ Attributes = Mapping[str, str]
 Argument = tuple[str, str, str]
 
 
+def visible(attributes: Attributes) -> dict[str, str]:
+    """Without those such as __lr_mult__, which belong to MXNet."""
+    return {k: v for k, v in attributes.items() if not (k.startswith("__") and k.endswith("__"))}
+
+
 class Saved(enum.IntFlag):
     """The arrays of a forward pass that its gradient may take."""
 

@@ -41,11 +41,18 @@ class Choice:
     def launches(self, pass_: Pass, inner: int) -> list[Launch]:
         """Best first. The last one can add to its result."""
         fallback = self._schedule(pass_).launch(inner)
-        return [self._onednn.launch(pass_, inner), fallback] if self._onednn else [fallback]
+        if self._onednn and self._onednn.takes(pass_):
+            return [self._onednn.launch(pass_, inner), fallback]
+        return [fallback]
 
     def __str__(self) -> str:
-        if self._onednn:
+        if self._onednn and self._onednn.takes(Pass.BACKWARD):
             return f"onednn: {self.reason}"
+        if self._onednn:
+            return (
+                f"onednn: {self.reason}; the gradient is numba's, because oneDNN's is not "
+                "reproducible where windows overlap"
+            )
         inner = max(self.plan.layout.inner(self.plan.shape), 1)
         forward, backward = (self._schedule(p).strategy(inner) for p in (Pass.INFER, Pass.BACKWARD))
         return f"numba ({target().name}, forward {forward}, backward {backward}): {self.reason}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -66,3 +67,8 @@ class Plan:
         padded = self.params.count_include_pad
         taps = windows.taps_below(windows.padded_end) if padded else windows.in_data()[1]
         return np.maximum(taps, 1)
+
+    def divides_by(self, count: Callable[[Windows], Table]) -> bool:
+        """Whether an average divides by the product of this count over the axes."""
+        same = (np.array_equal(self.divisors(each), count(each)) for each in self.windows)
+        return self.params.divisor is None and all(same)

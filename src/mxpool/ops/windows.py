@@ -41,6 +41,16 @@ class Windows:
         count = self.taps_below(self.length) - skipped
         return (self.origin + skipped * self.step) * (count > 0), count
 
+    def as_sliding(self) -> Sliding | None:
+        """The `valid` window that has this table, if the windows are evenly spaced."""
+        origin, kernel = self.origin, int(self.taps[0])
+        stride = int(origin[1] - origin[0]) if len(origin) > 1 else self.length - int(origin[0])
+        if stride < 1 or (np.diff(origin) != stride).any() or (self.taps != kernel).any():
+            return None
+        dilate = self.step if kernel > 1 else 1
+        end = int(origin[-1]) + (kernel - 1) * dilate + 1
+        return Sliding(kernel, stride, -int(origin[0]), max(end - self.length, 0), dilate)
+
 
 class Extent(NamedTuple):
     """What a convention decides: the padding on each side, and the number of windows."""

@@ -121,6 +121,14 @@ class Reference:
                     dx[..., taps] += self._shares(o, taps, divisor, dy[..., o, None])
         return self._from_first(dx.reshape(self.x.shape))
 
+    def tangent(self, v):
+        """The derivative of y in the direction v, for the piecewise linear pool types."""
+        if self.pool_type != "max":
+            return Reference(v, self.params).y
+        v = self._to_first(v).reshape(self.flat.shape)
+        picked = np.take_along_axis(v, self._indices, -1) * (self._indices >= 0)
+        return self._from_first(picked.reshape(self.shape))
+
     def _shares(self, o, taps, divisor, dy):
         if self.pool_type == "max":
             return np.where(taps == self._indices[..., o, None], dy, 0)

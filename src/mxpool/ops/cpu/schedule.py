@@ -139,7 +139,9 @@ class Schedule:
             row_step=self.height.step,
             column_step=self.columns.step * per_column,
             ahead=min(max(advance, ahead), 16 * ahead),
-            stream=self.backward and whole_lines and planes * rows * target_row * itemsize > _STREAM_BYTES,
+            stream=self.backward
+            and whole_lines
+            and planes * rows * target_row * itemsize > _STREAM_BYTES,
             strip=strategy.strip,
             chunk=strategy.pixels * per_column,
             batch=strategy.batch,

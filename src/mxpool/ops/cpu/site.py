@@ -114,7 +114,9 @@ class Site:
             lambda count: memory.load_lanes(pointer, self.lanes, count),
         )
         recipe = self.work.recipe
-        return memory.decode(stored, dtype or self.dtype.name, recipe.index if dtype else recipe.number)
+        return memory.decode(
+            stored, dtype or self.dtype.name, recipe.index if dtype else recipe.number
+        )
 
     def store(self, buffer: str, value: Value, dtype: str = "") -> None:
         pointer = self._pointer(buffer, dtype)
@@ -127,7 +129,10 @@ class Site:
     def put(self, value: Value) -> None:
         """Write or add the result, as the call asks."""
         if self.count is not None:
-            self.store("result", v.either(~self.work.add, lambda: value, lambda: value + self.load("result")))
+            self.store(
+                "result",
+                v.either(~self.work.add, lambda: value, lambda: value + self.load("result")),
+            )
         else:
             pointer, stored = self._pointer("result", ""), memory.encode(value, self.dtype.name)
             v.either(
@@ -140,7 +145,9 @@ class Site:
         """Start to fetch the sources that this site will move on to, unless they are cached."""
         ahead = self.work.job.ahead
         with v.builder().if_then((ahead > 0).only):
-            memory.prefetch(replace(self, offset=v.opaque(self.offset + ahead))._pointer("source", ""))
+            memory.prefetch(
+                replace(self, offset=v.opaque(self.offset + ahead))._pointer("source", "")
+            )
 
     def _by_count(self, whole: Callable[[], Tree], part: Callable[[Value], Tree]) -> Tree:
         count = self.count

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from ..cpu.schedule import MAX_CHAIN
 from ..launch import Launch
 from ..layout import Shape
@@ -31,15 +29,14 @@ class Descriptor(NamedTuple):
 
 
 def _axis(windows: Windows) -> tuple[int, int, int, int, int]:
-    origin, kernel = windows.origin, int(windows.taps[0])
-    span = (kernel - 1) * windows.step + 1
-    stride = int(origin[1] - origin[0]) if len(origin) > 1 else windows.length - int(origin[0])
-    if stride < 1 or (np.diff(origin) != stride).any() or (windows.taps != kernel).any():
+    window = windows.as_sliding()
+    if window is None:
         raise Inexact("the windows are not evenly spaced")
     if not windows.in_data()[1].all():
         raise Inexact("a window holds no data")
-    after = max(int(origin[-1]) + span - windows.length, 0)
-    return stride, kernel, windows.step - 1, -int(origin[0]), after
+    if max(window.pad, window.pad_end) >= window.kernel:
+        raise Inexact("oneDNN refuses more padding than a window has taps")
+    return window.stride, window.kernel, window.dilate - 1, window.pad, window.pad_end
 
 
 class Lowering:
@@ -56,12 +53,17 @@ class Lowering:
         self.descriptor = Descriptor(*zip(*map(_axis, plan.windows), strict=True))
         if math.prod(self.descriptor.kernel) > MAX_CHAIN:
             raise Inexact(f"oneDNN's float32 sums drift in windows of over {MAX_CHAIN} taps")
-        if all((plan.divisors(each) == each.in_data()[1]).all() for each in plan.windows):
+        if plan.divides_by(lambda windows: windows.in_data()[1]):
             self.algorithm = dnnl.AVG_EXCLUDE_PADDING
-        elif all((plan.divisors(each) == each.taps).all() for each in plan.windows):
+        elif plan.divides_by(lambda windows: windows.taps):
             self.algorithm = dnnl.AVG_INCLUDE_PADDING
         else:
             raise Inexact("oneDNN would count taps that lie past the padding")
+
+    def takes(self, pass_: Pass) -> bool:
+        """Where windows overlap, oneDNN adds up a gradient in an order that the thread count sets."""
+        windows = (each.as_sliding() for each in self.plan.windows)
+        return pass_ is not Pass.BACKWARD or all(w and w.span <= w.stride for w in windows)
 
     def launch(self, pass_: Pass, inner: int) -> Launch:
         program, engine = Program(), dnnl.engine()

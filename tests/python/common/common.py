@@ -1,0 +1,44 @@
+"""The nose helpers that upstream-style tests use, on pytest."""
+
+import functools
+import os
+import random
+import unittest
+
+import numpy as np
+import pytest
+
+assert_raises = unittest.TestCase().assertRaises
+
+
+def raises(*exceptions):
+    """The test passes only if it raises one of these."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(*args, **kwargs):
+            with pytest.raises(exceptions):
+                test(*args, **kwargs)
+
+        return run
+
+    return decorate
+
+
+def with_seed(seed=None):
+    """Seed every generator with `seed`, else MXNET_TEST_SEED, else 0. A failure shows the seed."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(*args, **kwargs):
+            import mxnet as mx
+
+            chosen = int(os.environ.get("MXNET_TEST_SEED", 0)) if seed is None else seed
+            print(f"MXNET_TEST_SEED={chosen}")
+            for generator in (random, np.random, mx.random):
+                generator.seed(chosen)
+            test(*args, **kwargs)
+
+        return run
+
+    return decorate

@@ -1,0 +1,26 @@
+"""The kernels at the vector widths of other processors."""
+
+from pathlib import Path
+
+import pytest
+from numba.core.codegen import get_host_cpu_features
+from processes import finish, python, start
+
+TARGETS = {
+    "AVX2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma"},
+    "SSE": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"},
+}
+
+
+def test_narrower_vectors():
+    if "+avx2" not in get_host_cpu_features():
+        pytest.skip("the other tests already run at the narrowest width")
+    suite = Path(__file__).with_name("test_arrays.py")
+    runs = []
+    for name, target in TARGETS.items():
+        assert f" {name}\n" in python("-m", "mxpool", "info", **target)
+        runs.append(
+            start("-m", "pytest", "-q", "-pno:cacheprovider", suite, OMP_NUM_THREADS=1, **target)
+        )
+    for run in runs:
+        assert " passed" in finish(run)
