@@ -48,6 +48,12 @@ class Case:
     def nbytes(self) -> int:
         return math.prod(self.shape) * (2 if "16" in self.dtype else np.dtype(self.dtype).itemsize)
 
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        """Of an adaptive or a global pooling."""
+        sizes = np.broadcast_to(self.params.get("output_size", 1), self.rank)
+        return tuple(int(size or n) for size, n in zip(sizes, self.shape[2:], strict=True))
+
     def get(self, name: str, default: int) -> tuple[int, ...]:
         return tuple(self.params.get(name, (default,) * self.rank))
 

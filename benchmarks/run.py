@@ -12,23 +12,41 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chart
 import report
 from case import Case
 from suites import SUITES
 
 HERE = Path(__file__).parent
-BACKENDS = {"oneDNN": "onednn"}
+#: Each engine's module, whether it runs in the peers' environment, and its environment variables.
+ENGINES = {
+    "mxpool": ("plugin", False, {"MXPOOL_BACKEND": ""}),
+    "oneDNN": ("plugin", False, {"MXPOOL_BACKEND": "onednn"}),
+    "stock": ("stock", False, {}),
+    "PyTorch": ("pytorch", True, {}),
+    "ORT": ("ort", True, {}),
+    "limit": ("limit", True, {}),
+}
+#: ONNX Runtime has no such switch, and keeps the host's widest vectors.
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma",
+    "DNNL_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+}
 
 
 class Engine:
     """A worker process. Only one of them is ever busy."""
 
-    def __init__(self, python: str, name: str, **environment: str) -> None:
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        module, is_peer, variables = ENGINES[name]
+        variables = {**variables, **(AVX2 if options.avx2 else {})}
         self.process = subprocess.Popen(
-            [python, HERE / "worker.py", name],
+            [options.peers if is_peer else sys.executable, HERE / "worker.py", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **environment},
+            env={**os.environ, **variables, "OMP_NUM_THREADS": str(options.threads)},
         )
         self.version = pickle.load(self.process.stdout)
 
@@ -36,60 +54,54 @@ class Engine:
         pickle.dump(case, self.process.stdin)
         self.process.stdin.flush()
 
-    def samples(self, case: Case) -> list[float] | None:
+    def samples(self, case: Case) -> list[float]:
         self.send(case)
-        return pickle.load(self.process.stdout)
+        return pickle.load(self.process.stdout) or []
+
+
+def measure(case: Case, engines: dict[str, Engine], rounds: int) -> report.Row:
+    """The engines take turns, so that a busy spell of the machine falls on all of them."""
+    medians: dict[str, list[float]] = {name: [] for name in engines}
+    for _ in range(rounds):
+        for name, engine in engines.items():
+            hopeless = medians[name] and medians[name][0] > max(0.1, 10 * min(medians["mxpool"]))
+            if not hopeless and (samples := engine.samples(case)):
+                medians[name].append(statistics.median(samples))
+    return report.Row(case, {name: min(times) for name, times in medians.items() if times})
+
+
+def parse_options() -> argparse.Namespace:
+    suites = "\n".join(f"  {name:10}{suite.__doc__}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"suites:\n{suites}", formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("suite", nargs="?", default="zoo", choices=SUITES)
+    add("--peers", required=True, help="the Python that has requirements.txt")
+    add("--engines", nargs="+", default=report.PEERS, choices=ENGINES, help="what to compare with")
+    add("--threads", type=int, default=2)
+    add("--avx2", action="store_true", help="hold the engines to AVX2")
+    add("--rounds", type=int, default=3, help="turns that each engine gets per case")
+    add("--seed", type=int, default=random.randrange(10**6))
+    add("--only", default="", help="a regular expression that a row must match")
+    add("--chart", type=Path, help="an SVG file to draw the gains in")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", default="zoo", choices=SUITES)
-    parser.add_argument("--peers", required=True, help="the Python that has requirements.txt")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument(
-        "--rounds", type=int, default=1, help="turns that each engine gets per case"
-    )
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    parser.add_argument("--only", default="", help="a regular expression that a row must match")
-    parser.add_argument(
-        "--engines",
-        nargs="+",
-        default=report.PEERS,
-        choices=[*report.PEERS, *BACKENDS],
-        help="what to compare with; oneDNN is mxpool's other backend",
-    )
-    arguments = parser.parse_args()
-
-    commands = {
-        "mxpool": (sys.executable, "plugin"),
-        "oneDNN": (sys.executable, "plugin"),
-        "stock": (sys.executable, "stock"),
-        "PyTorch": (arguments.peers, "pytorch"),
-        "ORT": (arguments.peers, "ort"),
-    }
-    engines = {
-        name: Engine(
-            *command, OMP_NUM_THREADS=str(arguments.threads), MXPOOL_BACKEND=BACKENDS.get(name, "")
-        )
-        for name, command in commands.items()
-        if name in ("mxpool", *arguments.engines)
-    }
+    options = parse_options()
+    engines = {name: Engine(name, options) for name in ("mxpool", *options.engines)}
     print(", ".join(engine.version for engine in engines.values()))
-    print(
-        f"{report.processor()}, {arguments.threads} threads, seed {arguments.seed}, times in ms\n"
-    )
+    print(f"{report.processor()}, {options.threads} threads, seed {options.seed}, times in ms\n")
     print(report.header(list(engines)))
     rows = []
-    for case in SUITES[arguments.suite](arguments.seed):
-        if not re.search(arguments.only, report.label(case)):
-            continue
-        samples: dict[str, list[float]] = {name: [] for name in engines}
-        for _ in range(arguments.rounds):
-            for name, engine in engines.items():
-                samples[name] += engine.samples(case) or []
-        rows.append(report.Row(case, {n: statistics.median(s) for n, s in samples.items() if s}))
-        print(report.line(rows[-1], list(engines)), flush=True)
+    for case in SUITES[options.suite](options.seed):
+        if re.search(options.only, report.label(case)):
+            rows.append(measure(case, engines, options.rounds))
+            print(report.line(rows[-1], list(engines)), flush=True)
     print(report.summary(rows, list(engines)))
+    if options.chart:
+        options.chart.write_text(chart.svg(rows))
     for engine in engines.values():
         engine.send(None)
         engine.process.wait()

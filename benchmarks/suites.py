@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -59,4 +60,81 @@ def models(_: int) -> Iterator[Case]:
         yield Case((batch, 3, size, size), {"model": model}, train=train, interface="model")
 
 
-SUITES = {suite.__name__: suite for suite in (zoo, kinds, models)}
+def large(_: int) -> Iterator[Case]:
+    """One layer of each character, most of them beyond the last-level cache."""
+
+    def window(pool_type: str, rank: int, kernel: int, stride: int, pad: int = 0) -> dict[str, Any]:
+        sizes = {"kernel": kernel, "stride": stride, "pad": pad}
+        return {"pool_type": pool_type, **{name: (size,) * rank for name, size in sizes.items()}}
+
+    for shape, params in [
+        ((32, 64, 112, 112), window("max", 2, 3, 2, 1)),
+        ((8, 288, 35, 35), window("avg", 2, 3, 1, 1)),
+        ((4, 512, 20, 20), window("max", 2, 13, 1, 6)),
+        ((2, 2048, 60, 60), {"pool_type": "avg", "output_size": 6}),
+        ((8, 3, 512, 512), window("avg", 2, 2, 2)),
+        ((2, 64, 16, 56, 56), window("max", 3, 2, 2)),
+        ((16, 128, 4096), window("max", 1, 4, 4)),
+        ((32, 2048, 7, 7), {"pool_type": "avg", "global_pool": True}),
+        ((32, 64, 150, 150), window("avg", 2, 2, 2)),
+        ((64, 192, 35, 35), window("avg", 2, 3, 1, 1)),
+        ((16, 1024, 50, 50), {"pool_type": "avg", "global_pool": True}),
+    ]:
+        yield from _variants(shape, params)
+
+
+def _random_layer(draw: random.Random) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """From 0.25 to 64 MB, with few enough taps in all for the slowest peer to finish."""
+    while True:
+        rank = draw.choice([1, 2, 2, 2, 3])
+        channels = draw.choice([1, 3, draw.randrange(5, 99, 2), 32, 64, 256, draw.randint(1000, 3000)])
+        batch = draw.choice([1, 1, 2, 8, 32])
+        positions = 2 ** draw.uniform(16, 24) / batch / channels
+        shares = [draw.uniform(0.5, 1.5) for _ in range(rank)]
+        spatial = [round(positions ** (share / sum(shares))) for share in shares]
+        params: dict[str, Any] = {"pool_type": draw.choice(["max"] * 4 + ["avg"] * 4 + ["sum", "lp"])}
+        if params["pool_type"] == "lp":
+            params["p_value"] = 2
+        kind, kernel, stride = draw.random(), 1, 1
+        if kind < 0.1:
+            params["global_pool"] = True
+        elif kind < 0.25:
+            params["output_size"] = tuple(draw.randint(1, max(1, min(n // 2, 14))) for n in spatial)
+        else:
+            kernel = draw.choice([2, 2, 3, 3, 3, 4, 5, 7, draw.randint(8, 31)])
+            stride, pad = draw.randint(1, min(kernel, 4)), draw.choice([0, kernel // 2])
+            params.update(kernel=(kernel,) * rank, stride=(stride,) * rank, pad=(pad,) * rank)
+        taps = batch * channels * positions * (kernel / stride) ** rank
+        if min(spatial) >= max(kernel, 4) and taps < 1e8:
+            return (batch, channels, *spatial), params
+
+
+def sweep(seed: int) -> Iterator[Case]:
+    """Random float32 layers. A new seed finds what has not been tuned."""
+    draw = random.Random(seed)
+    for _ in range(50):
+        yield from _variants(*_random_layer(draw))
+
+
+def variants(seed: int) -> Iterator[Case]:
+    """Random layers in the other dtypes, and through the other interfaces."""
+    draw = random.Random(seed)
+    settings = [{"dtype": each} for each in ("float16", "bfloat16", "float64", "int8")]
+    settings += [{"interface": each} for each in ("hybrid", "executor", "npx", "numpy", "onednn")]
+    for setting in settings * 4:
+        shape, params = _random_layer(draw)
+        if setting.get("dtype") == "int8" and params["pool_type"] in ("sum", "lp"):
+            params = {**params, "pool_type": "max"}
+        formatted = setting.get("interface") == "onednn"
+        if formatted:
+            shape = (shape[0], min(shape[1], 512), *shape[2:])  # the convolution is only set-up
+        yield from (c for c in _variants(shape, params, **setting) if not (formatted and c.channels_last))
+
+
+def tiny(_: int) -> Iterator[Case]:
+    """The cost of a call."""
+    for interface in ("nd", "hybrid", "executor", "npx"):
+        yield from _variants((1, 4, 4, 4), {"kernel": (2, 2), "stride": (2, 2)}, interface=interface)
+
+
+SUITES = {each.__name__: each for each in (zoo, kinds, models, large, sweep, variants, tiny)}

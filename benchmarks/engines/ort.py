@@ -24,7 +24,7 @@ def _node(case: Case) -> Any:
     outputs = ["y", "indices"] if params.get("return_indices") else ["y"]
     settings: dict[str, Any] = {"p": params["p_value"]} if name == "LpPool" else {}
     if params.get("global_pool") or "output_size" in params:
-        size = np.broadcast_to(params.get("output_size", 1), case.rank)
+        size = np.array(case.output_size)
         if (size == 1).all() and len(outputs) == 1:
             return helper.make_node(f"Global{name}", ["x"], outputs, **settings)
         if (case.shape[2:] % size).any():

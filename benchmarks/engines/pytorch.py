@@ -23,7 +23,7 @@ def function_for(case: Case) -> Callable[..., Any]:
     if params.get("global_pool") or "output_size" in params:
         if kind not in ("max", "avg"):
             raise Unsupported
-        return named(f"adaptive_{kind}_pool", output_size=params.get("output_size", 1), **indices)
+        return named(f"adaptive_{kind}_pool", output_size=case.output_size, **indices)
     convention = params.get("pooling_convention", "valid")
     pad, dilate = case.get("pad", 0), case.get("dilate", 1)
     if convention.startswith("same") or case.get("pad_end", 0) not in (pad, (0,) * case.rank):

@@ -89,9 +89,9 @@ def prepare(case: Case) -> Timed:
         raise Unsupported
     if "output_size" in params:
         if params["pool_type"] == "avg" and case.layout == "NCHW":
-            name, params = "AdaptiveAvgPooling2D", {"output_size": params["output_size"]}
-        elif np.all(np.equal(params.pop("output_size"), 1)):
-            params["global_pool"] = True
+            name, params = "AdaptiveAvgPooling2D", {"output_size": case.output_size}
+        elif set(case.output_size) == {1}:
+            params.update(output_size=mx.base._Null, global_pool=True)
         else:
             raise Unsupported
     try:
