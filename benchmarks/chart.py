@@ -25,7 +25,10 @@ def _height(gain: float) -> float:
 
 def _panel(left: int, name: str, rows: list[Row]) -> list[str]:
     middle = left + WIDTH / 2
-    parts = [_text(middle, 18, name), _text(middle, 36, f"mean {mean_gain(rows, *PEERS) or 0:.1f}x")]
+    parts = [
+        _text(middle, 18, name),
+        _text(middle, 36, f"mean {mean_gain(rows, *PEERS) or 0:.1f}x"),
+    ]
     for gain in (0.25, 1, 4, 16, 64):
         colour = "#444" if gain == 1 else "#ddd"
         parts.append(f'<path d="M{left} {_height(gain):.0f}h{WIDTH}" stroke="{colour}"/>')
@@ -37,7 +40,9 @@ def _panel(left: int, name: str, rows: list[Row]) -> list[str]:
         if gain := row.gain(*PEERS):
             x = left + WIDTH * _fraction(row.case.nbytes / 1e6, MEGABYTES)
             colour = "#1f6fb2" if gain >= 1 else "#c8502a"
-            parts.append(f'<circle cx="{x:.0f}" cy="{_height(gain):.0f}" r="2.5" fill="{colour}" opacity=".6"/>')
+            parts.append(
+                f'<circle cx="{x:.0f}" cy="{_height(gain):.0f}" r="2.5" fill="{colour}" opacity=".6"/>'
+            )
     return parts
 
 

@@ -46,7 +46,12 @@ class Engine:
             [options.peers if is_peer else sys.executable, HERE / "worker.py", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **variables, "OMP_NUM_THREADS": str(options.threads)},
+            env={
+                **os.environ,
+                **variables,
+                "MXNET_SUBGRAPH_VERBOSE": "0",
+                "OMP_NUM_THREADS": str(options.threads),
+            },
         )
         self.version = pickle.load(self.process.stdout)
 
@@ -73,7 +78,9 @@ def measure(case: Case, engines: dict[str, Engine], rounds: int) -> report.Row:
 def parse_options() -> argparse.Namespace:
     suites = "\n".join(f"  {name:10}{suite.__doc__}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
-        description=__doc__, epilog=f"suites:\n{suites}", formatter_class=argparse.RawTextHelpFormatter
+        description=__doc__,
+        epilog=f"suites:\n{suites}",
+        formatter_class=argparse.RawTextHelpFormatter,
     )
     add = parser.add_argument
     add("suite", nargs="?", default="zoo", choices=SUITES)

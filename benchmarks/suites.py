@@ -87,12 +87,16 @@ def _random_layer(draw: random.Random) -> tuple[tuple[int, ...], dict[str, Any]]
     """From 0.25 to 64 MB, with few enough taps in all for the slowest peer to finish."""
     while True:
         rank = draw.choice([1, 2, 2, 2, 3])
-        channels = draw.choice([1, 3, draw.randrange(5, 99, 2), 32, 64, 256, draw.randint(1000, 3000)])
+        channels = draw.choice(
+            [1, 3, draw.randrange(5, 99, 2), 32, 64, 256, draw.randint(1000, 3000)]
+        )
         batch = draw.choice([1, 1, 2, 8, 32])
         positions = 2 ** draw.uniform(16, 24) / batch / channels
         shares = [draw.uniform(0.5, 1.5) for _ in range(rank)]
         spatial = [round(positions ** (share / sum(shares))) for share in shares]
-        params: dict[str, Any] = {"pool_type": draw.choice(["max"] * 4 + ["avg"] * 4 + ["sum", "lp"])}
+        params: dict[str, Any] = {
+            "pool_type": draw.choice(["max"] * 4 + ["avg"] * 4 + ["sum", "lp"])
+        }
         if params["pool_type"] == "lp":
             params["p_value"] = 2
         kind, kernel, stride = draw.random(), 1, 1
@@ -128,13 +132,17 @@ def variants(seed: int) -> Iterator[Case]:
         formatted = setting.get("interface") == "onednn"
         if formatted:
             shape = (shape[0], min(shape[1], 512), *shape[2:])  # the convolution is only set-up
-        yield from (c for c in _variants(shape, params, **setting) if not (formatted and c.channels_last))
+        yield from (
+            c for c in _variants(shape, params, **setting) if not (formatted and c.channels_last)
+        )
 
 
 def tiny(_: int) -> Iterator[Case]:
     """The cost of a call."""
     for interface in ("nd", "hybrid", "executor", "npx"):
-        yield from _variants((1, 4, 4, 4), {"kernel": (2, 2), "stride": (2, 2)}, interface=interface)
+        yield from _variants(
+            (1, 4, 4, 4), {"kernel": (2, 2), "stride": (2, 2)}, interface=interface
+        )
 
 
 SUITES = {each.__name__: each for each in (zoo, kinds, models, large, sweep, variants, tiny)}

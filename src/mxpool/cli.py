@@ -30,6 +30,7 @@ def _info(_: argparse.Namespace) -> None:
 
         mxnet_version = f"{mxnet.__version__} ({loader.wheel()})"
         team = loader.bridge().mxpool_threads()
+    preferred = backends.preference() or "numba"
     rows = {
         "mxpool": __version__,
         "MXNet": mxnet_version,
@@ -39,7 +40,7 @@ def _info(_: argparse.Namespace) -> None:
         "oneDNN": library.version(),
         "ISA": isa.target().name,
         "threads": f"{team} (set OMP_NUM_THREADS to change)",
-        "backends": f"{', '.join(backends.BACKENDS)}; preferring {backends.preference() or 'numba'}",
+        "backends": f"{', '.join(backends.BACKENDS)}; preferring {preferred}",
     }
     for name, value in rows.items():
         print(f"{name:10}{value}")

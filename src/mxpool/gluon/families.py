@@ -20,7 +20,7 @@ from ..ops.unpool import UnpoolParams
 Size = int | Sequence[int]
 #: As Size, where None keeps an axis as it is.
 OutputSize = int | Sequence[int | None]
-#: As Size, where an axis may also have a pair (before, after); or "same", which centres the windows.
+#: As Size, where an axis may also have a pair (before, after); or "same".
 Padding = int | Sequence[int | Sequence[int]] | str
 
 

@@ -2,9 +2,9 @@
 
 A block that is given only stock's arguments exports a graph that stock MXNet loads.
 
-`pool_size`, `strides`, `dilation` and `output_size` are an int or have one entry per axis. `strides`
-defaults to `pool_size`. `padding` may also have a (before, after) pair per axis, or be "same", which
-centres the windows. `ceil_mode` keeps a last window that sticks out of the padding.
+`pool_size`, `strides`, `dilation` and `output_size` are an int or have one entry per axis.
+`strides` defaults to `pool_size`. `padding` may also have a (before, after) pair per axis, or be
+"same", which centres the windows. `ceil_mode` keeps a last window that sticks out of the padding.
 """
 
 from __future__ import annotations

@@ -57,7 +57,7 @@ class _Export:
         return [writer.dtype]
 
     def _native_windows(self) -> list[Sliding] | None:
-        """The windows, if ONNX's `valid` ones with explicit pads are the same, and all hold data."""
+        """The same windows as `valid` ones with explicit pads, if ONNX's operators take them."""
         if self.plan:
             if self.writer.dtype not in (np.float16, np.float32):  # what runtimes implement
                 return None
@@ -110,7 +110,7 @@ class _Export:
         return self.writer.reduce(reduce, x, self.layout.spatial_axes, keep=True)
 
     def _gathered(self, x: str, reduce: str, nothing: np.generic) -> str:
-        """Per axis: append `nothing`, gather each window's taps into a new axis, and reduce that."""
+        """Per axis: append `nothing`, gather each window's taps into a new axis, and reduce it."""
         if self.plan is None:
             raise self.writer.refuse(_NEEDS_SHAPE)
         ndim = len(self.plan.shape)
@@ -205,10 +205,7 @@ class _Export:
 def _for_any_length(window: Any) -> Sliding | None:
     """The `valid` window that is the same as `window` on an axis of any length."""
     # Everything repeats with the stride, so one period of lengths stands for all of them.
-    lengths = range(window.span, window.span + window.stride)
-    if window.stride > 1024:
-        return None
-    tables = [window.windows(length) for length in lengths]
+    tables = [window.windows(window.span + extra) for extra in range(window.stride)]
     pad = -int(tables[0].origin[0])
     # The least padding that leaves room for every last window must not make room for one more.
     needed = (int(table.origin[-1]) + window.span - table.length for table in tables)

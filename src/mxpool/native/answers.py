@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from ..ops.errors import PoolingError
 from ..ops.layout import Shape
 from ..ops.params import UNKNOWN
+from ..ops.plan import Pass
 from .operator import Attributes, Operator, Use, visible
 from .pooling import AdaptiveAvgPooling2D, Pooling
 from .unpooling import MaxUnpool
@@ -24,7 +25,15 @@ OPERATORS = {each.name: each for each in (Pooling(), AdaptiveAvgPooling2D(), Max
 Reply = Iterator[int | str | bytes]
 
 #: A plan this short is over before an engine thread and its team would have woken up.
-_BRIEF_US = 40
+_BRIEF_US = 20
+
+#: What a plan may be asked to run. Each pass costs planning for every size, and compiling once.
+_PASSES = {
+    "inference": {Pass.INFER},
+    "training": {Pass.TRAIN, Pass.BACKWARD},
+    "graph": {Pass.INFER, Pass.TRAIN, Pass.BACKWARD},
+    "second order": {Pass.TANGENT},
+}
 
 #: By MXNet's type flag.
 _DTYPES = (
@@ -35,7 +44,9 @@ _DTYPES = (
 
 def _describe(operator: Operator, attributes: Attributes, _: str) -> Reply:
     node = operator.describe(attributes)
-    yield from (len(node.outputs), *node.outputs, node.visible_outputs)
+    yield len(node.outputs)
+    yield from node.outputs
+    yield node.visible_outputs
     yield from (_DTYPES.index(node.argmax_dtype), node.needed | node.needed_by_stock, node.needed)
     yield from (node.quantizable, node.twice_differentiable, len(node.stand_in))
     for name, value in node.stand_in.items():
@@ -48,13 +59,13 @@ def _output_shape(operator: Operator, attributes: Attributes, context: str) -> R
 
 
 def _plan(operator: Operator, attributes: Attributes, context: str) -> Reply:
-    shapes, dtypes, device, mode, _ = context.split(";", 4)
+    purpose, shapes, dtypes, device, _ = context.split(";", 4)
     use = Use(
         # Outside NumPy mode, MXNet reports an empty axis as unknown.
         [tuple(0 if n == UNKNOWN else n for n in shape) for shape in _shapes(shapes)],
         [_DTYPES[int(flag)] for flag in dtypes.split()],
         on_gpu=device == "gpu",
-        may_need_gradient=mode == "train",
+        passes=_PASSES[purpose],
     )
     launches = list(operator.launches(attributes, use))
     times = [launch.microseconds for _, inner, launch in launches if inner == 0]
@@ -93,7 +104,9 @@ def _answer(question: bytes) -> list[int | str | bytes]:
 _last = threading.local()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
-def oracle(question: int, size: int) -> int | None:
+def _reply(question: int, size: int) -> int | None:
     _last.reply = b"".join(map(_encode, _answer(ctypes.string_at(question, size))))
     return ctypes.cast(_last.reply, ctypes.c_void_p).value
+
+
+oracle = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(_reply)

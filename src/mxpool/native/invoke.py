@@ -9,23 +9,25 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import Any
 
 import mxnet as mx
 from mxnet.base import NDArrayHandle, _Null, c_str_array, check_call
 
+from ..ops.spelling import memoized
+
 _invoke = mx.base._LIB.MXImperativeInvoke
 _Outputs = ctypes.POINTER(NDArrayHandle)
 
 
-@lru_cache(maxsize=1024, typed=True)
+@memoized
 def _encoded(**keywords: Any) -> tuple[Any, ...]:
     given = {key: str(value) for key, value in keywords.items() if value is not _Null}
     return len(given), c_str_array(list(given)), c_str_array(list(given.values()))
 
 
-def shortcut(generated: Callable[..., Any], operator: ctypes.c_void_p, array: type) -> Any:
+def shortcut(generated: Callable[..., Any], operator: ctypes.c_void_p, array: Any) -> Any:
     """`generated`, but quicker when it is given one `array` and keywords."""
     byref = ctypes.byref
 
@@ -33,10 +35,7 @@ def shortcut(generated: Callable[..., Any], operator: ctypes.c_void_p, array: ty
     def call(data: Any = None, *args: Any, name: Any = None, **keywords: Any) -> Any:
         if args or type(data) is not array or "out" in keywords:
             return generated(data, *args, **keywords)
-        try:
-            attributes = _encoded(**keywords)
-        except TypeError:  # a list, say, which cannot be a key
-            attributes = _encoded.__wrapped__(**keywords)
+        attributes = _encoded(keywords)
         count, outputs = ctypes.c_int(), _Outputs()
         if status := _invoke(
             operator, 1, byref(data.handle), byref(count), byref(outputs), *attributes

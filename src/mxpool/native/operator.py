@@ -50,7 +50,7 @@ class Use(NamedTuple):
     shapes: list[Shape]
     dtypes: list[str]
     on_gpu: bool
-    may_need_gradient: bool
+    passes: set[Pass]
 
 
 class Operator(ABC):

@@ -78,17 +78,20 @@ Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
         if use.on_gpu or plan.is_empty:
             return
         choice = Choice(plan)
-        for pass_ in _passes(params, use.may_need_gradient and not plan.dtype.is_integer):
+        for pass_ in _distinct(use.passes, plan):
             for inner in (0, *_onednn_formats(plan)):
                 for launch in choice.launches(pass_, inner or plan.layout.inner(plan.shape)):
                     yield pass_, inner, launch
 
 
-def _passes(params: Params, training: bool) -> list[Pass]:
-    if not training:
-        return [Pass.INFER]
-    skipped = {Pass.TRAIN: not params.argmax_dtype, Pass.TANGENT: params.power}
-    return [pass_ for pass_ in Pass if not skipped.get(pass_)]
+def _distinct(passes: set[Pass], plan: Plan) -> set[Pass]:
+    """The bridge runs INFER where there is no TRAIN, which differs only by writing the argmax."""
+    if plan.dtype.is_integer:
+        return {Pass.INFER}
+    if plan.params.argmax_dtype:
+        return passes
+    passes = {Pass.INFER if each is Pass.TRAIN else each for each in passes}
+    return passes - {Pass.TANGENT} if plan.params.power else passes
 
 
 def _onednn_formats(plan: Plan) -> set[int]:

@@ -19,7 +19,7 @@ from .operator import Attributes, Description, Operator, Saved, Use
 class MaxUnpool(Operator):
     name = "_contrib_MaxUnpool"
     backward_name = "_backward_contrib_MaxUnpool"
-    doc = """Puts each value at the position that ``Pooling(return_indices=True)`` found it (mxpool).
+    doc = """Puts each value where ``Pooling(return_indices=True)`` found it (mxpool).
 
 The rest of the output is 0. An index of -1 is skipped, and the last of equal indices wins.
 """
@@ -54,5 +54,5 @@ The rest of the output is 0. An index of -1 is skipped, and the last of equal in
             return
         layout = layout_of(shape, params.layout)
         yield Pass.INFER, 0, launch(layout, shape, result, dtype, backward=False)
-        if use.may_need_gradient and not dtype.is_integer:
+        if Pass.BACKWARD in use.passes and not dtype.is_integer:
             yield Pass.BACKWARD, 0, launch(layout, shape, result, dtype, backward=True)

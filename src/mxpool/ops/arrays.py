@@ -17,6 +17,7 @@ from .launch import Call, Launch
 from .layout import Shape
 from .params import Params
 from .plan import Pass, Plan
+from .spelling import memoized
 
 
 def pool(x: ArrayLike, **params: Any) -> Any:
@@ -50,6 +51,11 @@ def _dense(array: ArrayLike, dtype: np.dtype | None = None) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
+@memoized
+def _parse(**params: Any) -> Params:
+    return Params.parse(params)
+
+
 @lru_cache(maxsize=64)
 def _plan(params: Params, shape: Shape, dtype: DType) -> Plan:
     return Plan(params, shape, dtype)
@@ -66,7 +72,7 @@ class _Pooling:
     def __init__(self, x: ArrayLike, params: dict[str, Any]) -> None:
         self.saved = {"x": _dense(x)}
         x = self.saved["x"]
-        self.plan = _plan(Params.parse(params), x.shape, dtype_of(x.dtype))
+        self.plan = _plan(_parse(params), x.shape, dtype_of(x.dtype))
 
     def forward(self, pass_: Pass) -> Any:
         params, shape, x = self.plan.params, self.plan.output_shape, self.saved["x"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ DTYPES = {
 }
 
 
+@lru_cache(maxsize=64)
 def dtype_of(spec: Any) -> DType:
     """The DType for a name, a NumPy dtype, or MXNet's one-field record for bfloat16."""
     if not isinstance(spec, str):

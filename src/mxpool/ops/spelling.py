@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
 #: MXNet keeps parameters and axis lengths in 32-bit integers.
 INT_MAX = 2**31 - 1
+
+Result = TypeVar("Result")
 
 _INTEGER = re.compile(r"\s*([+-]?[0-9]{1,30})L?\s*")  # Python 2 wrote longs as 3L
 _BRACKETED = re.compile(r"\s*(?:\((.*)\)|\[(.*)\])\s*", re.DOTALL)
@@ -77,3 +80,16 @@ def choice(names: Collection[str]) -> Callable[[Any], str]:
         return value
 
     return read
+
+
+def memoized(function: Callable[..., Result]) -> Callable[[Mapping[str, Any]], Result]:
+    """`function` of a dictionary's keywords, remembered unless a value cannot be hashed."""
+    cached = lru_cache(maxsize=1024, typed=True)(function)
+
+    def call(keywords: Mapping[str, Any]) -> Result:
+        try:
+            return cached(**keywords)
+        except TypeError:
+            return function(**keywords)
+
+    return call

@@ -21,7 +21,7 @@ def _gomp() -> ctypes.CDLL:
     return gomp
 
 
-# A child inherits libgomp's record of its team but not the threads, and would wait for them forever.
+# A child inherits libgomp's record of a team but not its threads, and would wait for them forever.
 os.register_at_fork(after_in_child=lambda: _gomp().omp_set_num_threads(1))
 
 

@@ -39,7 +39,7 @@ class Windows:
         """Each window's first tap in the data (0 if it has none), and how many it has there."""
         skipped = self.taps_below(0)
         count = self.taps_below(self.length) - skipped
-        return (self.origin + skipped * self.step) * (count > 0), count
+        return np.where(count > 0, self.origin + skipped * self.step, 0), count
 
     def as_sliding(self) -> Sliding | None:
         """The `valid` window that has this table, if the windows are evenly spaced."""

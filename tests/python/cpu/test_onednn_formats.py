@@ -1,4 +1,4 @@
-"""Arrays that a convolution left in one of oneDNN's own formats. `test_other_formats` reruns these."""
+"""Arrays that a convolution left in one of oneDNN's own formats."""
 
 import os
 

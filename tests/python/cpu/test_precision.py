@@ -75,6 +75,26 @@ def test_lp_takes_the_real_root_of_signed_powers(p):
     np.testing.assert_allclose(ops.pool_grad(x, dy, **params), reference.gradient(dy), 1e-4, 1e-7)
 
 
+@pytest.mark.parametrize("p", [3, 6])
+def test_float64_roots_are_accurate_over_the_whole_range(p):
+    x = np.array([0, np.inf, np.nan, 1, 2.0 ** (-1050 // p), *np.logspace(-300 / p, 300 / p, 999)])
+    y = ops.pool(x[None, None], kernel=1, pool_type="lp", p_value=p)
+    np.testing.assert_allclose(y.ravel(), x, rtol=1e-15)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("pool_type", ["max", "avg"])
+@pytest.mark.parametrize(("kernel", "stride"), [(4, 1), (13, 1), (17, 2), (70, 3)])
+def test_windows_that_overlap_a_lot(kernel, stride, pool_type, layout):
+    x = sample((2, 70, 9, 90) if layout == "NCHW" else (2, 9, 90, 70))
+    params = {"kernel": (kernel, kernel), "stride": (stride, stride), "pad": (kernel // 2,) * 2}
+    params.update(pool_type=pool_type, layout=layout)
+    reference = Reference(x, params)
+    y, pull_back = ops.pool_vjp(x.astype(np.float32), **params)
+    assert_close(y, reference.y)
+    assert_close(pull_back(y), reference.gradient(y))
+
+
 def test_integer_averages_round_to_even_and_saturate():
     x = np.array([[[0, 1, 1, 2, -1, -2, 127, 127, -128, -128]]], np.int8)
     average = {"kernel": 2, "stride": 2, "pool_type": "avg"}

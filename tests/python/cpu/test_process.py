@@ -13,7 +13,8 @@ NETWORK = """
     def network():
         net = nn.HybridSequential(prefix="")
         net.add(nn.MaxPool2D(3, 2, 1, prefix="a"), nn.MaxPool2D(2, 1, layout="NHWC", prefix="b"))
-        net.add(nn.AvgPool2D(2, 1, prefix="c"), nn.HybridLambda(lambda F, x: F.contrib.AdaptiveAvgPooling2D(x, output_size=2, name="d")))
+        net.add(nn.AvgPool2D(2, 1, prefix="c"))
+        net.add(nn.HybridLambda(lambda F, x: F.contrib.AdaptiveAvgPooling2D(x, 2, name="d")))
         return net
     def run(net):
         x = mx.nd.array(np.random.default_rng(0).permutation(1200).reshape(2, 5, 10, 12))
@@ -86,7 +87,8 @@ def test_without_mxnet():
         sys.modules["mxnet"] = None
         import numpy as np, mxpool.ops
         x = np.array([[[1.0, 5, 2, 7]]])
-        print(mxpool.ops.pool(x, kernel=2, stride=2), mxpool.ops.pool_grad(x, [[[1, 2]]], kernel=2, stride=2))
+        window = {"kernel": 2, "stride": 2}
+        print(mxpool.ops.pool(x, **window), mxpool.ops.pool_grad(x, [[[1, 2]]], **window))
     """
     assert script(source) == "[[[5. 7.]]] [[[0. 1. 0. 2.]]]\n"
 
@@ -110,13 +112,17 @@ def test_engine_threads_never_take_the_gil(flags, backend):
     source = f"""
         import ctypes, faulthandler, mxpool, mxnet as mx
         from driving import Layer
-        faulthandler.dump_traceback_later(120, exit=True)
+        faulthandler.dump_traceback_later(240, exit=True)
         def pools(F, x):
             return F.Pooling(F.Pooling(x, kernel=(3, 3)), pool_type="avg", kernel=(2, 2))
-        layer = Layer(pools)
+        def in_a_loop(F, x):
+            body = lambda each, _: (pools(F, each), [])
+            return F.contrib.foreach(body, x.expand_dims(0) * 1, [])[0] * 1
+        layer, loop = Layer(pools), Layer(in_a_loop)
+        loop.hybridize(**{flags})
         layer.hybridize(**{flags})
         slow = mx.nd.ones((1500, 1500))
-        for function in (layer, lambda x: pools(mx.nd, x)):
+        for function in (layer, loop, lambda x: pools(mx.nd, x)):
             x = mx.nd.ones((2, 8, 40, 40))
             x.attach_grad()
             with mx.autograd.record():
@@ -125,7 +131,7 @@ def test_engine_threads_never_take_the_gil(flags, backend):
             assert ctypes.PyDLL(mx.base._LIB._name).MXNDArrayWaitAll() == 0
             print(round(x.grad.sum().asscalar() / y.size))
     """
-    assert script(source).split() == ["1500", "1500"]
+    assert script(source).split() == ["1500"] * 3
 
 
 def test_kernels_are_cached_and_a_new_size_never_compiles(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
@@ -14,6 +15,7 @@ from processes import script
 
 from mxpool.gluon import nn
 
+HAS_AVX512 = "avx512bw" in Path("/proc/cpuinfo").read_text()
 SHAPE = (4, 3, 16, 18)
 POOLINGS = {
     "stock max": (lambda: nn.MaxPool2D(3, 2, ceil_mode=True), True),
@@ -96,7 +98,7 @@ def test_amp_init_in_either_order(order):
         from mxnet.contrib import amp
         {order}
         x = mx.nd.ones((1, 2, 4, 4), dtype="float16")
-        for y in (mx.nd.Pooling(x, output_size=2), mx.nd.contrib.AdaptiveAvgPooling2D(x, output_size=2)):
+        for y in (mx.nd.Pooling(x, output_size=2), mx.nd.contrib.AdaptiveAvgPooling2D(x, 2)):
             print(y.shape, y.dtype.__name__)
     """
     assert script(source) == "(1, 2, 2, 2) float16\n" * 2

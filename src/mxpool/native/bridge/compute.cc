@@ -34,7 +34,7 @@ void run(const Launch& launch, Call* call, bool alone) {
 void compute(const Computation& self, State& state, const Arrays& inputs, const Requests& requests,
              const Arrays& outputs) {
   const Description& node = *state.node;
-  const Plan& plan = *state.plan;
+  const Plan& plan = self.pass == kTangent && state.second_order ? *state.second_order : *state.plan;
   check_arity(self, node, inputs.size(), outputs.size());
   const auto unwanted = [](mxnet::OpReqType request) { return request == kNullOp; };
   if (plan.launches.empty() || std::all_of(requests.begin(), requests.end(), unwanted)) return;

@@ -23,10 +23,11 @@ using Entries = std::vector<nnvm::NodeEntry>;
 using Ints = std::vector<int>;
 using Names = std::vector<std::string>;
 
-bool may_need_gradient(const NodeAttrs& attrs) {
+// What a plan is for. An imperative call is known to be differentiated or not; a graph is not.
+const char* purpose(const NodeAttrs& attrs) {
   bool recording = false;
   MXAutogradIsRecording(&recording);
-  return recording || !is_imperative(attrs);
+  return !is_imperative(attrs) ? "graph" : recording ? "training" : "inference";
 }
 
 // Waking an engine thread takes longer than a brief plan does. The engine runs an "asynchronous"
@@ -105,14 +106,14 @@ bool infer_storage(const Computation& self, const NodeAttrs& attrs, int device, 
 
 mxnet::OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet::Context context,
                                const ShapeVector& shapes, const Ints& dtypes) {
-  std::string question = to_text(shapes) + ';';
-  for (const int dtype : dtypes) (question += std::to_string(dtype)) += ' ';
-  question += context.dev_mask() == mshadow::cpu::kDevMask ? ";cpu" : ";gpu";
-  question += may_need_gradient(attrs) ? ";train;" : ";infer;";
-  if (const char* backend = std::getenv("MXPOOL_BACKEND")) question += backend;
-  const auto plan = ask<Plan>(op.name, attrs.dict, question);
+  std::string use = to_text(shapes) + ';';
+  for (const int dtype : dtypes) (use += std::to_string(dtype)) += ' ';
+  use += context.dev_mask() == mshadow::cpu::kDevMask ? ";cpu;" : ";gpu;";
+  if (const char* backend = std::getenv("MXPOOL_BACKEND")) use += backend;
+  const auto plan = ask<Plan>(op.name, attrs.dict, purpose(attrs) + (';' + use));
   last_state_is_eager = plan->brief && is_imperative(attrs);
-  return mxnet::OpStatePtr::Create<State>(State{op.describe(attrs), plan, last_state_is_eager, {}});
+  return mxnet::OpStatePtr::Create<State>(
+      State{op.describe(attrs), std::move(use), plan, nullptr, last_state_is_eager, {}});
 }
 
 // A gradient node depends on the node that it differentiates, which is how it gets that state.
@@ -121,6 +122,10 @@ Entries gradient(const Computation& self, const nnvm::ObjectPtr& pointer, const 
   const mxnet::OpStatePtr* state = recorded_state(node);
   if (state && !*state) fail(self.op.name + " was recorded before `import mxpool`; record it again");
   const bool eager = state && state->get_state<State>().eager;
+  if (state && self.pass == kBackward && !state->get_state<State>().second_order) {
+    State& recorded = state->get_state<State>();
+    recorded.second_order = ask<Plan>(self.op.name, node.attrs.dict, "second order;" + recorded.use);
+  }
   Entries inputs{incoming[0]};
   if (self.pass == kTrain) {
     const Entries arrays{node.inputs[0], {pointer, 0, 0},

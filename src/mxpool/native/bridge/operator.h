@@ -34,7 +34,9 @@ struct Operator {
 // Made on the caller's thread, and handed by MXNet to the forward pass and to its gradients.
 struct State {
   std::shared_ptr<const Description> node;
+  std::string use;  // its shapes, dtypes and device, as Python is told them
   std::shared_ptr<const Plan> plan;
+  std::shared_ptr<const Plan> second_order;  // planned when a backward pass is recorded
   bool eager;     // whether its passes are declared asynchronous, and so must report their end
   Format format;  // of the last forward pass, which the argmax is stored in
   std::thread::id caller = std::this_thread::get_id();

@@ -28,7 +28,7 @@ def native(function: Callable[..., None], specialisation: object = None) -> int:
     """The address of `function` as ``void f(Call*)`` or ``void f(Call*, int64)``.
 
     Numba keeps one unlocked index per function name, so processes that save different functions
-    under one name can leave it pointing at the wrong code. Here a name stands for one piece of code.
+    under one name can leave it pointing at the wrong code. Here a name stands for only one.
     """
     digest = hashlib.sha256(_fingerprint() + repr(specialisation).encode()).hexdigest()[:20]
     function.__qualname__ = f"{function.__qualname__.split('.')[0]}_{digest}"

@@ -21,10 +21,10 @@ _SHORT_ROW = 64
 
 
 class Taps(NamedTuple):
-    """Target `t` gathers sources ``first[t] + step * i`` for ``i < count[t]``, of `sources`."""
+    """Target `t` gathers sources ``first[t] + step * i`` for ``i < size[t]``, of `sources`."""
 
     first: Table
-    count: Table
+    size: Table
     step: int
     sources: int
 
@@ -40,7 +40,7 @@ class Taps(NamedTuple):
         def ordinal(position: Table) -> Table:
             return position if self.step == 1 else position % self.step * self.sources + position
 
-        (order,) = self.count.nonzero()
+        (order,) = self.size.nonzero()
         if not len(order):
             nothing = np.zeros(self.sources, np.int64)
             return Taps(nothing, nothing, 1, self.targets)
@@ -51,7 +51,7 @@ class Taps(NamedTuple):
             order, neighbours = order[by_residue], np.diff(residue[by_residue]) == 0
             step = int(np.diff(order)[neighbours].min()) if neighbours.any() else 1
         first = self.first[order]
-        last = first + (self.count[order] - 1) * self.step
+        last = first + (self.size[order] - 1) * self.step
         sources = ordinal(np.arange(self.sources))
         begin = ordinal(last).searchsorted(sources, "left")
         count = ordinal(first).searchsorted(sources, "right") - begin
@@ -63,14 +63,19 @@ class Axis:
     taps: Taps
     #: Per output, this axis's factor in an average's divisor.
     divisor: Table
-    #: Per input, this axis's term in a *key*; a joined axis has one table per part.
+    #: Per input, this axis's term in a *key*; a joined axis has one range per part.
     #: Within a window, keys ascend in row-major order and differ by less than the window's volume,
     #: so the low byte of a winner's key names it in a window of up to 256 positions.
-    key_parts: tuple[Table, ...]
+    key_parts: tuple[range, ...]
 
     @property
     def key(self) -> Table:
-        return outer(np.add, self.key_parts)
+        return outer(np.add, [np.arange(r.start, r.stop, r.step) for r in self.key_parts])
+
+    @property
+    def key_span(self) -> int:
+        """One more than the greatest difference between two keys of a window."""
+        return max(int(self.taps.size.max()) - 1, 0) * self.taps.step + 1
 
     @property
     def is_identity(self) -> bool:
@@ -81,7 +86,7 @@ class Axis:
 
     @property
     def is_global(self) -> bool:
-        return self.taps.targets == 1 and self.taps.count[0] == self.taps.sources
+        return self.taps.targets == 1 and self.taps.size[0] == self.taps.sources
 
     def joined(self, last: Axis) -> Axis:
         """One axis for this and the global axis after it, whose windows are contiguous."""
@@ -113,9 +118,10 @@ def axes_of(plan: Plan) -> Geometry:
     for windows in reversed(plan.windows):
         first, count = windows.in_data()
         taps = Taps(first, count, windows.step, windows.length)
-        axes.insert(0, Axis(taps, plan.divisors(windows), (np.arange(windows.length) * weight,)))
-        span = max(int(count.max()) - 1, 0) * windows.step + 1
-        weight *= windows.length if plan.params.return_indices else span
+        axes.insert(
+            0, Axis(taps, plan.divisors(windows), (range(0, windows.length * weight, weight),))
+        )
+        weight *= windows.length if plan.params.return_indices else axes[0].key_span
     axes[0] = replace(axes[0], divisor=axes[0].divisor * (plan.params.divisor or 1))
     before, after = [], []
     if not plan.params.return_indices:  # whose keys are flat positions, and need every axis

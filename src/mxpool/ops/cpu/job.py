@@ -56,10 +56,12 @@ class Job(NamedTuple):
     stream: Any  # whether to write past the caches; only if every vector is a whole cache line
 
     chunk: Any  # targets per vector, where lanes run along a row
+    key_span: Any  # the keys of one window's columns differ by less than this
     strip: Any  # vectors of a source row that one chunk needs
     batch: Any  # column taps that are handled together
 
-    # Byte offsets of tables. Per target row: its first source row, and its taps by depth and height.
+    # The rest are byte offsets of tables.
+    # Per target row: its first source row, and its taps by depth and height.
     row_first: Any = 0
     row_depth: Any = 0
     row_height: Any = 0
@@ -79,6 +81,6 @@ class Job(NamedTuple):
         offsets, parts, end = {}, [], 8 * len(self)
         for name, table in tables.items():
             padding = _PADDING[table.dtype]
-            parts += [table.data, padding]
+            parts += [table.tobytes(), padding]
             offsets[name], end = end, end + table.nbytes + len(padding)
         return b"".join([struct.pack(f"{len(self)}q", *self._replace(**offsets)), *parts])

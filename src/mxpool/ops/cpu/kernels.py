@@ -41,6 +41,41 @@ def across_channels(recipe: Recipe) -> Kernel:
     return kernel
 
 
+def across_stacked_columns(recipe: Recipe) -> Kernel:
+    """Lanes are channels. Windows that overlap share the work on the columns that they share."""
+
+    def kernel(call: Any, index: int) -> None:
+        work = s.open_call(recipe, call)
+        box = s.box_at(work, index)
+        ring = s.column_ring(work)
+        for group in range(*box.groups):
+            pack = s.pack_at(work, box, group)
+            for row in range(*box.rows):
+                window = s.rows_of(work, row)
+                # Backwards, because the last block's spare lanes land on the first block.
+                for block in range(box.blocks[1] - 1, box.blocks[0] - 1, -1):
+                    lanes, ready = s.across(block), 0
+                    for column in range(*box.columns):
+                        first, taps = s.columns_of(work, column)
+                        end = first + taps if window.taps else first
+                        for at in range(max(ready, first), end):
+                            sample, rows = s.read_column(work, pack, window, at, lanes), window
+                            for _ in range(1, window.taps):
+                                rows = s.next_row(work, rows)
+                                sample = s.stack_column(work, sample, pack, rows, at, lanes)
+                            s.keep_column(ring, at, sample)
+                            ready = at + 1
+                        anchor, state = (
+                            s.anchor_at(work, pack, row, column, lanes),
+                            s.identity(work),
+                        )
+                        for at in range(first, end):
+                            state = s.take_column(work, state, anchor, ring, at)
+                        s.write(work, state, pack, row, column, lanes)
+
+    return kernel
+
+
 def across_channels_long(recipe: Recipe) -> Kernel:
     """Lanes are channels. A large window is read in memory order, into totals on the stack."""
 
@@ -80,7 +115,7 @@ def across_channels_long(recipe: Recipe) -> Kernel:
 
 def along_rows(recipe: Recipe) -> Kernel:
     """Lanes are neighbouring targets, which pick their taps out of a strip of a source row."""
-    separable = recipe.reducer.separable
+    stacks = recipe.stacks
 
     def kernel(call: Any, index: int) -> None:
         work = s.open_call(recipe, call)
@@ -96,16 +131,16 @@ def along_rows(recipe: Recipe) -> Kernel:
                     while done < chunk.taps:
                         batch = range(done, min(done + work.job.batch, chunk.taps))
                         at, rows = chunk.first + done * work.job.column_step, window
-                        if separable:
-                            strip = s.read_strip(work, pack, rows.row, at)
+                        if stacks:
+                            strip = s.read_strip(work, pack, rows, at)
                             for _ in range(1, window.taps):
                                 rows = s.next_row(work, rows)
-                                strip = s.extend_strip(work, strip, pack, rows.row, at)
+                                strip = s.stack_strip(work, strip, pack, rows, at)
                             for tap in batch:
                                 state = s.pick(work, state, anchor, strip, chunk, done, tap)
                         else:
                             for _ in range(window.taps):
-                                strip = s.read_strip(work, pack, rows.row, at)
+                                strip = s.read_strip(work, pack, rows, at)
                                 for tap in batch:
                                     state = s.pick(work, state, anchor, strip, chunk, done, tap)
                                 rows = s.next_row(work, rows)
@@ -144,4 +179,7 @@ def along_windows(recipe: Recipe) -> Kernel:
     return kernel
 
 
-STRATEGIES = (across_channels, across_channels_long, along_rows, along_windows)
+def strategies(recipe: Recipe) -> tuple[Callable[[Recipe], Kernel], ...]:
+    """The kernels that between them serve a recipe at every size and in every format."""
+    small = across_stacked_columns if recipe.overlapping else across_channels
+    return small, across_channels_long, along_rows, along_windows

@@ -15,8 +15,9 @@ from ..params import Params
 from ..plan import Pass
 from . import vector as v
 from .geometry import Axis
+from .powers import power, root
 from .site import Site
-from .vector import F64, Value, where
+from .vector import Value, where
 
 State = tuple[Value, ...]
 Tags = tuple[np.ndarray | None, np.ndarray | None]
@@ -33,8 +34,12 @@ class Reducer:
 
     #: Whether a term is the same for every target, so rows can be combined before columns.
     separable: ClassVar[bool] = True
+    #: Whether `column` and `stack` can do that all the same, which pays if windows overlap a lot.
+    splits: ClassVar[bool] = False
     #: Whether rounding error grows with the number of terms.
     sums: ClassVar[bool] = True
+    #: Whether a stacked sample is a number, or a number and a key.
+    sample_parts: ClassVar[int] = 1
     #: Whether the axes' tags are numbers that multiply, or integers that add.
     tags_multiply: ClassVar[bool] = True
 
@@ -71,6 +76,13 @@ class Reducer:
     def write(self, target: Site, state: State) -> None:
         target.put(state[0])
 
+    def column(self, source: Site, target_row: Value) -> State:
+        """As `read`, for a sample that is first stacked with the others of its column."""
+        return self.read(source)
+
+    def stack(self, sample: State, below: State) -> State:
+        return self.extend(sample, below)
+
 
 @dataclass(frozen=True)
 class Average(Reducer):
@@ -102,7 +114,7 @@ class Max(Reducer):
     tags_multiply = False
 
     def tags(self, axis: Axis) -> Tags:
-        return None, np.where(axis.taps.count > 0, 0, NO_TAPS)
+        return None, np.where(axis.taps.size > 0, 0, NO_TAPS)
 
     def identity(self, number: Value, index: Value) -> State:
         return (number - math.inf,)
@@ -133,9 +145,11 @@ class ArgMax(Max):
 
     argmax_dtype: str
 
+    sample_parts = 2
+
     def tags(self, axis: Axis) -> Tags:
         key = axis.key
-        return key, np.where(axis.taps.count > 0, key[axis.taps.first], NO_TAPS)
+        return key, np.where(axis.taps.size > 0, key[axis.taps.first], NO_TAPS)
 
     def identity(self, number: Value, index: Value) -> State:
         return number - math.inf, index
@@ -167,11 +181,14 @@ class MaxGradient(Reducer):
 
     argmax_dtype: str
 
-    separable = False
+    separable: ClassVar[bool] = False
+    splits: ClassVar[bool] = True
+    sample_parts = 2
     tags_multiply = False
 
     def tags(self, axis: Axis) -> Tags:
-        return None, axis.key
+        key = axis.key
+        return key[axis.taps.first], key
 
     def read(self, source: Site) -> State:
         return source.load("source"), self._argmax(source)
@@ -182,16 +199,34 @@ class MaxGradient(Reducer):
     def term(self, sample: State, anchor: State) -> State:
         return (where(sample[1] == anchor[0], sample[0], -0.0),)  # adding -0.0 is a masked add
 
+    # Windows over the same columns that win in the same row win at the same input, which is that
+    # row's first maximum. So their gradients can be added before that input is known.
+
+    def column(self, source: Site, target_row: Value) -> State:
+        dy, argmax = self.read(source)
+        _, first_column = source.tags()
+        distance = argmax - (first_column + source.work.table("target_row_tag", target_row))
+        wins = self._stored(distance).below(source.work.job.key_span)
+        return where(wins, dy, -0.0), where(wins, argmax, -1)
+
+    def stack(self, sample: State, below: State) -> State:
+        return sample[0] + below[0], v.maximum(sample[1], below[1])
+
+    def _stored(self, key: Value) -> Value:
+        return key & 0xFF if self.argmax_dtype == "uint8" else key
+
     def _argmax(self, output: Site) -> Value:
         return output.load("argmax", self.argmax_dtype)
 
     def _key(self, input_: Site) -> Value:
-        return input_.tag() & 0xFF if self.argmax_dtype == "uint8" else input_.tag()
+        return self._stored(input_.tag())
 
 
 @dataclass(frozen=True)
 class MaxTangent(MaxGradient):
     """ddy = ddx at the argmax"""
+
+    splits = False
 
     def tags(self, axis: Axis) -> Tags:
         return axis.key, None
@@ -201,13 +236,6 @@ class MaxTangent(MaxGradient):
 
     def anchor(self, target: Site) -> State:
         return (self._argmax(target),)
-
-
-def _power(x: Value, exponent: int) -> Value:
-    if exponent == 1:
-        return x
-    square = _power(x * x, exponent // 2)
-    return square * x if exponent % 2 else square
 
 
 @dataclass(frozen=True)
@@ -221,15 +249,11 @@ class Lp(Reducer):
         return "float64" if self.p > 2 else None  # ordinary values overflow float32 as p grows
 
     def read(self, source: Site) -> State:
-        return (_power(source.load("source"), self.p),)
+        return (power(source.load("source"), self.p),)
 
     def write(self, target: Site, state: State) -> None:
         (total,) = state
-        if self.p == 2:
-            target.put(v.math("sqrt", total))
-        else:
-            size = v.math("pow", v.math("fabs", total.to(F64)), 1 / self.p)
-            target.put(v.math("copysign", size, total))
+        target.put(v.math("sqrt", total) if self.p == 2 else root(total, self.p, target.dtype))
 
 
 @dataclass(frozen=True)
@@ -248,7 +272,19 @@ class LpGradient(Reducer):
 
     def term(self, sample: State, anchor: State) -> State:
         (dy, y), (x,) = sample, anchor
-        return (where(y == 0, 0, dy * _power(x / y, self.p - 1)),)
+        return (where(y == 0, 0, dy * power(x / y, self.p - 1)),)
+
+
+@dataclass(frozen=True)
+class L2Gradient(Reducer):
+    """dx = x * sum(dy / y). Only for p = 2 is there no risk that the factors overflow."""
+
+    def read(self, source: Site) -> State:
+        y = source.load("y")
+        return (where(y == 0, 0, source.load("source") / y),)
+
+    def write(self, target: Site, state: State) -> None:
+        target.put(where(state[0] == 0, 0, state[0] * target.load("x")))
 
 
 def reducer_for(params: Params, pass_: Pass) -> Reducer:
@@ -260,5 +296,5 @@ def reducer_for(params: Params, pass_: Pass) -> Reducer:
     if params.pool_type == "avg":
         return AverageGradient() if backward else Average()
     if p := params.power:
-        return LpGradient(p) if backward else Lp(p)
+        return Lp(p) if not backward else L2Gradient() if p == 2 else LpGradient(p)
     return Reducer()

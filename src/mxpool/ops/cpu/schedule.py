@@ -18,7 +18,7 @@ from .isa import target
 from .job import Job
 from .reducers import reducer_for
 from .site import Recipe
-from .steps import TOTAL_CHANNELS, strip_vectors
+from .steps import RING, TOTAL_CHANNELS, Box, strip_vectors
 
 #: The most terms that one float32 register adds up before they move to a float64 total.
 MAX_CHAIN = 256
@@ -35,7 +35,16 @@ _STREAM_BYTES = 2**25
 @cache
 def _compiled(recipe: Recipe) -> dict[str, int]:
     """Every strategy at once, so that no later size or format has to wait for the compiler."""
-    return {make.__name__: native(make(recipe), recipe) for make in kernels.STRATEGIES}
+    return {make.__name__: native(make(recipe), recipe) for make in kernels.strategies(recipe)}
+
+
+def _recipe(plan: Plan, pass_: Pass) -> Recipe:
+    params, reducer = plan.params, reducer_for(plan.params, pass_)
+    if not params.kernel or params.dilate[-1] > 1 or not (reducer.separable or reducer.splits):
+        return Recipe(reducer, plan.dtype, overlapping=False)
+    # The reads that stacking saves for each column of an output row.
+    saved = (math.prod(params.kernel[:-1]) - 1) * (params.kernel[-1] / params.stride[-1] - 1)
+    return Recipe(reducer, plan.dtype, overlapping=saved >= 6)
 
 
 class Strategy(NamedTuple):
@@ -77,13 +86,16 @@ class Schedule:
         self.backward = backward = pass_ is Pass.BACKWARD
         self.plan = plan
         self.geometry = geometry
-        self.recipe = Recipe(reducer_for(plan.params, pass_), plan.dtype)
+        self.recipe = _recipe(plan, pass_)
         self.axes = with_long_rows(geometry.axes, backward)
         *above, self.columns = (x.taps.transposed() if backward else x.taps for x in self.axes)
         one = Taps(np.zeros(1, np.int64), np.ones(1, np.int64), 1, 1)
         self.depth, self.height = (one, one, *above)[-2:]
-        self.row_taps = int(self.depth.count.max() * self.height.count.max())
-        self.column_taps = int(self.columns.count.max())
+        elements = math.prod(plan.shape) + math.prod(plan.output_shape)
+        self.traffic = elements * plan.dtype.itemsize
+        self.cached = self.traffic <= _CACHED_BYTES
+        self.row_taps = int(self.depth.size.max() * self.height.size.max())
+        self.column_taps = int(self.columns.size.max())
 
     def strategy(self, inner: int) -> str:
         return self._choose(inner * self.geometry.trailing).name
@@ -103,9 +115,8 @@ class Schedule:
         source_row, target_row = self.columns.sources * inner, self.columns.targets * inner
         source_plane = self.depth.sources * self.height.sources * source_row
         itemsize = self.plan.dtype.itemsize
-        traffic = planes * (source_plane + rows * target_row) * itemsize
         microseconds = max(
-            traffic / team.BYTES_PER_US, planes * rows * strategy.cost / team.VECTOR_OPS_PER_US
+            self.traffic / team.BYTES_PER_US, planes * rows * strategy.cost / team.VECTOR_OPS_PER_US
         )
         extents = (packing.groups, rows, columns, packing.blocks)
         box = _box(extents, microseconds, TOTAL_CHANNELS // packing.block_channels)
@@ -114,7 +125,7 @@ class Schedule:
         advance = source_plane // rows if self.row_taps <= 4 else 0
         if strategy.name == "across_channels_long":
             advance = strategy.batch * inner
-        ahead = _AHEAD_BYTES // itemsize if traffic > _CACHED_BYTES else 0
+        ahead = 0 if self.cached else _AHEAD_BYTES // itemsize
         per_pack = packing.block_channels if channels > 1 else strategy.pixels * inner
         whole_lines = (
             per_pack % self.recipe.lanes == 0 == target_row % per_pack
@@ -124,8 +135,8 @@ class Schedule:
         job = Job(
             _compiled(self.recipe)[strategy.name],
             boxes,
-            *extents,
-            *box,
+            **dict(zip(Box._fields, extents, strict=True)),
+            **{f"box_{axis}": size for axis, size in zip(Box._fields, box, strict=True)},
             planes=planes,
             channels=channels,
             member_planes=packing.member_planes,
@@ -142,6 +153,7 @@ class Schedule:
             stream=self.backward
             and whole_lines
             and planes * rows * target_row * itemsize > _STREAM_BYTES,
+            key_span=self.axes[-1].key_span,
             strip=strategy.strip,
             chunk=strategy.pixels * per_column,
             batch=strategy.batch,
@@ -153,12 +165,20 @@ class Schedule:
         taps, targets = self.row_taps * self.column_taps, self.columns.targets
         vectors = ceil_div(inner, lanes)
         cost = targets * vectors * (taps * 1.5 + 4)
-        if taps > _MANY_TAPS:
-            options = [Strategy("across_channels_long", cost, 8 if inner > 4 * lanes else 64)]
-        else:
-            options = [Strategy("across_channels", cost)]
-        chain = self.row_taps + self.column_taps if reducer.separable else taps
-        if 2 * inner <= lanes and (chain <= MAX_CHAIN or not reducer.sums):
+        chain = self.row_taps + self.column_taps if self.recipe.stacks else taps
+        short = chain <= MAX_CHAIN or not reducer.sums
+        # Batches of taps take turns at each block. From main memory, only strict order is fast.
+        batch = 64 if vectors <= target().members else 8 if self.cached else 1
+        totals = targets * vectors * self.row_taps * ceil_div(self.column_taps, max(batch, 8)) * 6
+        options = [Strategy("across_channels_long", cost + totals, batch)]
+        if not self.recipe.overlapping:
+            if taps <= _MANY_TAPS and (batch > 1 or self.column_taps <= 8 or self.backward):
+                options.append(Strategy("across_channels", cost))
+        elif short and self.column_taps <= RING and self.columns.step == 1:
+            stacking = self.columns.sources * (self.row_taps * 1.5 + 2)
+            cost = vectors * (stacking + targets * (self.column_taps * 1.5 + 4))
+            options.append(Strategy("across_stacked_columns", cost))
+        if 2 * inner <= lanes and short:
             options.append(self._chunks(inner))
         if inner == 1 and self.columns.step == 1:
             cost = targets * (self.row_taps * ceil_div(self.column_taps, lanes) * 1.5 + 12)
@@ -167,7 +187,7 @@ class Schedule:
 
     def _chunks(self, inner: int) -> Strategy:
         """The cheapest cut. More targets to a vector leave less of a strip for their taps."""
-        reducer, lanes, step = self.recipe.reducer, self.recipe.lanes, self.columns.step
+        lanes, step = self.recipe.lanes, self.columns.step
         options = []
         for vectors in range(1, strip_vectors(self.recipe) + 1):
             room = vectors * lanes // inner
@@ -175,7 +195,7 @@ class Schedule:
                 if spread < room:
                     batch = (room - 1 - spread) // step + 1
                     reads = ceil_div(self.column_taps, batch) * (self.row_taps * vectors * 2 + 2)
-                    picks = self.column_taps * (1 if reducer.separable else self.row_taps) * 2.5
+                    picks = self.column_taps * (1 if self.recipe.stacks else self.row_taps) * 2.5
                     cost = ceil_div(self.columns.targets, pixels) * (reads + picks + 6)
                     options.append(Strategy("along_rows", cost, batch, pixels, vectors))
         return min(options, key=lambda option: (option.cost, -option.pixels))
@@ -183,7 +203,7 @@ class Schedule:
     @cached_property
     def _spreads(self) -> list[int]:
         """At index `n`, a bound on how far apart the first taps of ``n + 1`` neighbours lie."""
-        first = self.columns.first[self.columns.count > 0]
+        first = self.columns.first[self.columns.size > 0]
         spreads = [0]
         for distance in range(1, min(self.recipe.lanes, self.columns.targets)):
             apart = np.abs(first[distance:] - first[:-distance]).max(initial=0)
@@ -195,8 +215,8 @@ class Schedule:
         depth, height = self.depth, self.height
         return {
             "row_first": _int32(outer(np.add, [depth.first * height.sources, height.first])),
-            "row_depth": _int32(depth.count.repeat(height.targets)),
-            "row_height": _int32(np.tile(height.count, depth.targets)),
+            "row_depth": _int32(depth.size.repeat(height.targets)),
+            "row_height": _int32(np.tile(height.size, depth.targets)),
             **self._tags("row", slice(-1)),
         }
 
@@ -204,7 +224,7 @@ class Schedule:
     def _column_tables(self) -> dict[str, np.ndarray]:
         return {
             "column_first": _int32(self.columns.first),
-            "column_count": _int32(self.columns.count),
+            "column_count": _int32(self.columns.size),
             **self._tags("column", slice(-1, None)),
         }
 

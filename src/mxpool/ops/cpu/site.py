@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from llvmlite import ir
@@ -27,6 +28,13 @@ class Recipe(Static):
 
     reducer: Reducer
     dtype: DType
+    #: Whether neighbouring windows share most of their columns.
+    overlapping: bool
+
+    @property
+    def stacks(self) -> bool:
+        """Whether rows are combined first, once per column, which makes a window cost its side."""
+        return self.reducer.separable or (self.reducer.splits and self.overlapping)
 
     @property
     def accumulator(self) -> str:
@@ -41,7 +49,7 @@ class Recipe(Static):
         """The integer type with as many lanes to a vector as `number`."""
         return ir.IntType(v.bits(self.number))
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         return 8 * target().vector_bytes // v.bits(self.number)
 
@@ -99,7 +107,7 @@ class Site:
     along_row: bool
     #: Lanes per member, or 0 for a site of one element.
     lanes: int
-    #: Per member, how many lanes may be touched. None where whole vectors may, and nothing is added.
+    #: Per member, how many lanes may be touched. None if all may, and nothing is to be added.
     count: Value | None = None
 
     @property

@@ -16,15 +16,17 @@ from .isa import target
 from .reducers import State, select
 from .site import Recipe, Site, Work
 from .staging import staged
-from .vector import F64, I32, I64, Operand, Tree, Value, where
+from .vector import F64, I32, I64, Tree, Value, where
 
 #: The most channels whose totals `across_channels_long` keeps at once: 16 KiB of them.
 TOTAL_CHANNELS = 2048
+#: The most columns that `across_stacked_columns` remembers. A power of two.
+RING = 64
 
 
 def strip_vectors(recipe: Recipe) -> int:
     """How many vectors of a source row `along_rows` holds at once."""
-    return 2 if recipe.reducer.separable else 1
+    return 2 if recipe.stacks else 1
 
 
 # Where the work is
@@ -54,6 +56,7 @@ class Pack(NamedTuple):
 class Rows(NamedTuple):
     """A cursor over the source rows of one target row."""
 
+    target: Value
     taps: Value
     row: Value
     height: Value
@@ -112,7 +115,7 @@ def rows_of(work: Work, row: Value) -> Rows:
     first, depth, height = (
         work.table(name, row).to(I64) for name in ("row_first", "row_depth", "row_height")
     )
-    return Rows(depth * height, first, height, height)
+    return Rows(row, depth * height, first, height, height)
 
 
 @staged
@@ -209,6 +212,15 @@ def _read(site: Site) -> State:
     return _filled(site.work.recipe.reducer.read(site), site.work.recipe.lanes)
 
 
+def _column(work: Work, pack: Pack, rows: Rows, column: Value, lanes: Any) -> State:
+    def read(site: Site) -> State:
+        return _filled(work.recipe.reducer.column(site, rows.target), work.recipe.lanes)
+
+    return _at(
+        work, pack, "source", (rows.row, column), lanes, read if work.recipe.stacks else _read
+    )
+
+
 @staged
 def identity(work: Work) -> State:
     return _identity(work.recipe, work.recipe.lanes)
@@ -238,6 +250,30 @@ def write(work: Work, state: State, pack: Pack, row: Value, column: Value, lanes
     _at(work, pack, "target", (row, column), lanes, lambda site: finish(site, state))
 
 
+# States on the stack
+
+Slots = tuple[Value, ...]
+
+
+def _new_slots(types: list[ir.Type], count: int) -> Slots:
+    return tuple(
+        Value(cgutils.alloca_once(v.builder(), x, count * target().members)) for x in types
+    )
+
+
+def _addresses(slots: Slots, index: Value) -> list[Value]:
+    return [memory.address(x, x.type.pointee, index * target().members, _members()) for x in slots]
+
+
+def _set_slot(slots: Slots, index: Value, state: State) -> None:
+    for address, value in zip(_addresses(slots, index), state, strict=True):
+        v.each(v.builder().store, value, address)
+
+
+def _slot(slots: Slots, index: Value) -> State:
+    return tuple(v.each(v.builder().load, address) for address in _addresses(slots, index))
+
+
 # Totals: long sums move from the accumulator to float64 every few terms
 
 
@@ -254,48 +290,76 @@ def scalar_total(work: Work) -> State:
 @staged
 def add_lanes(work: Work, total: State, state: State) -> State:
     """`total`, merged with every lane of `state`."""
-    merge = work.recipe.reducer.merge
-    while (half := state[0].lanes // 2) >= 1:
-        low, high = (tuple(x.shuffle(range(at, at + half)) for x in state) for at in (0, half))
-        state = merge(low, high)
-    lone = (v.each(lambda x: v.builder().extract_element(x, I32(0)), value) for value in state)
-    return merge(total, tuple(lone))
+    merge, members, lanes = work.recipe.reducer.merge, target().members, work.recipe.lanes
+    # Each round halves every member's lanes. While there are several vectors, two share the result.
+    width = lanes
+    while width > 1:
+        half = width // 2
+        if len(state[0].members) > 1:
+            pairs = [(x[::2], x[1::2]) for x in state]
+            low = [i for i in range(2 * lanes) if i % width < half]
+        else:
+            pairs = [(x, x) for x in state]
+            low = [i for i in range(state[0].lanes) if i % width < half]
+        halves = [tuple(a.shuffle([i + at for i in low], b) for a, b in pairs) for at in (0, half)]
+        state, width = merge(*halves), half
+
+    def spread(x: Value) -> Value:
+        return Value(*(v.builder().extract_element(x.only, I32(m)) for m in range(members)))
+
+    return merge(total, tuple(map(spread, state)))
 
 
 @staged
-def block_totals(work: Work) -> tuple[Value, ...]:
-    """Room on the stack for a total per block."""
+def block_totals(work: Work) -> Slots:
+    """Room for a total per block."""
+    lanes = work.recipe.lanes
+    types = [x.type for x in _identity(work.recipe, lanes, wide=True)]
+    return _new_slots(types, TOTAL_CHANNELS // lanes // target().members)
+
+
+total_at = staged(_slot)
+
+
+@staged
+def clear_total(work: Work, totals: Slots, index: Value) -> None:
+    _set_slot(totals, index, _identity(work.recipe, work.recipe.lanes, wide=True))
+
+
+@staged
+def add_to_total(work: Work, totals: Slots, index: Value, state: State) -> None:
+    _set_slot(totals, index, work.recipe.reducer.extend(_slot(totals, index), state))
+
+
+# Stacked columns: each is reduced over the rows once, and kept for every window that holds it
+
+
+read_column = staged(_column)
+
+
+@staged
+def stack_column(
+    work: Work, sample: State, pack: Pack, rows: Rows, column: Value, lanes: Any
+) -> State:
+    return work.recipe.reducer.stack(sample, _column(work, pack, rows, column, lanes))
+
+
+@staged
+def column_ring(work: Work) -> Slots:
     recipe = work.recipe
-    count = TOTAL_CHANNELS // recipe.lanes
-    arrays = (ir.ArrayType(x.type, count) for x in _identity(recipe, recipe.lanes, wide=True))
-    return tuple(Value(cgutils.alloca_once(v.builder(), array)) for array in arrays)
-
-
-def _slots(totals: tuple[Value, ...], index: Operand) -> list[Value]:
-    offsets = _members() + index * target().members
-    return [memory.address(x, x.type.pointee.element, offsets) for x in totals]
-
-
-def _set_total(totals: tuple[Value, ...], index: Value, state: State) -> None:
-    for slot, value in zip(_slots(totals, index), state, strict=True):
-        v.each(v.builder().store, value, slot)
-
-
-def _total(totals: tuple[Value, ...], index: Value) -> State:
-    return tuple(v.each(v.builder().load, slot) for slot in _slots(totals, index))
-
-
-total_at = staged(_total)
+    elements = (recipe.number, recipe.index)[: recipe.reducer.sample_parts]
+    return _new_slots([v.shaped(element, recipe.lanes) for element in elements], RING)
 
 
 @staged
-def clear_total(work: Work, totals: tuple[Value, ...], index: Value) -> None:
-    _set_total(totals, index, _identity(work.recipe, work.recipe.lanes, wide=True))
+def keep_column(ring: Slots, column: Value, sample: State) -> None:
+    _set_slot(ring, column & (RING - 1), sample)
 
 
 @staged
-def add_to_total(work: Work, totals: tuple[Value, ...], index: Value, state: State) -> None:
-    _set_total(totals, index, work.recipe.reducer.extend(_total(totals, index), state))
+def take_column(work: Work, state: State, anchor: State, ring: Slots, column: Value) -> State:
+    reducer = work.recipe.reducer
+    return reducer.merge(state, reducer.term(_slot(ring, column & (RING - 1)), anchor))
 
 
 # Strips: consecutive elements of a source row, from which each lane picks its own taps
@@ -329,28 +393,30 @@ def chunk_at(work: Work, rows: Rows, index: Value) -> Chunk:
 Strip = tuple[State, ...]
 
 
-def _strip_vector(work: Work, pack: Pack, row: Value, column: Value, vector: int) -> State:
-    position = row, column + vector * work.recipe.lanes
-    return _at(work, pack, "source", position, Along(work.job.source_row), _read)
-
-
-@staged
-def read_strip(work: Work, pack: Pack, row: Value, column: Value) -> Strip:
-    low = _strip_vector(work, pack, row, column, 0)
-    if strip_vectors(work.recipe) == 1:
-        return (low,)
-    return low, v.either(
-        work.job.strip > 1, lambda: _strip_vector(work, pack, row, column, 1), lambda: low
+def _strip_vector(work: Work, pack: Pack, rows: Rows, column: Value, vector: int) -> State:
+    return _column(
+        work, pack, rows, column + vector * work.recipe.lanes, Along(work.job.source_row)
     )
 
 
 @staged
-def extend_strip(work: Work, strip: Strip, pack: Pack, row: Value, column: Value) -> Strip:
-    def extended(vector: int) -> State:
-        later = _strip_vector(work, pack, row, column, vector)
-        return work.recipe.reducer.extend(strip[vector], later)
+def read_strip(work: Work, pack: Pack, rows: Rows, column: Value) -> Strip:
+    low = _strip_vector(work, pack, rows, column, 0)
+    if strip_vectors(work.recipe) == 1:
+        return (low,)
+    return low, v.either(
+        work.job.strip > 1, lambda: _strip_vector(work, pack, rows, column, 1), lambda: low
+    )
 
-    return extended(0), v.either(work.job.strip > 1, lambda: extended(1), lambda: strip[1])
+
+@staged
+def stack_strip(work: Work, strip: Strip, pack: Pack, rows: Rows, column: Value) -> Strip:
+    def stacked(vector: int) -> State:
+        return work.recipe.reducer.stack(
+            strip[vector], _strip_vector(work, pack, rows, column, vector)
+        )
+
+    return stacked(0), v.either(work.job.strip > 1, lambda: stacked(1), lambda: strip[1])
 
 
 @staged

@@ -59,6 +59,11 @@ def _index(buffers: Buffers, offset: Value) -> Value:
 
 
 @staged
+def _is_below(index: Value, limit: Value) -> Value:
+    return index.below(limit)
+
+
+@staged
 def _fail(call: Value) -> None:
     memory.store(memory.address(call, I64, WORD["status"]), v.constant(1, I64))
 
@@ -91,6 +96,9 @@ def unpool(elements: _Elements, backward: bool) -> Kernel:
         first_plane *= job.box_planes
         low = tile * job.box_channels
         width = min(job.box_channels, job.channels - low)
+        # The inner loop runs over a position's channels or, if there is only one, over the plane.
+        is_channel = int(job.channels > 1)
+        runs, length = (job.pooled, width) if is_channel else (1, job.pooled)
         for plane in range(first_plane, min(first_plane + job.box_planes, job.planes)):
             x = plane * job.pooled * job.channels + low
             y = plane * job.unpooled * job.channels + low
@@ -99,29 +107,18 @@ def unpool(elements: _Elements, backward: bool) -> Kernel:
             elif not backward:
                 for position in range(job.unpooled):
                     _clear(elements, buffers, y + position * job.channels, width)
-            channel = 0
-            for _ in range(job.pooled * width):
-                index = _index(buffers, x + channel)
-                if 0 <= index < job.unpooled:
-                    if backward:
-                        _move(
-                            elements, buffers, x + channel, y + index * job.channels + channel, add
-                        )
-                    else:
-                        _move(
-                            elements,
-                            buffers,
-                            y + index * job.channels + channel,
-                            x + channel,
-                            False,
-                        )
-                elif index != -1:
-                    _fail(call)
-                elif backward and not add:
-                    _clear(elements, buffers, x + channel, 1)
-                channel += 1
-                if channel == width:
-                    x, channel = x + job.channels, 0
+            for run in range(runs):
+                start = x + run * job.channels
+                for item in range(length):
+                    index = _index(buffers, start + item)
+                    if _is_below(index, job.unpooled):
+                        found = y + index * job.channels + item * is_channel
+                        to, source = (start + item, found) if backward else (found, start + item)
+                        _move(elements, buffers, to, source, backward and add)
+                    elif index != -1:
+                        _fail(call)
+                    elif backward and not add:
+                        _clear(elements, buffers, start + item, 1)
 
     return kernel
 
@@ -138,9 +135,9 @@ def launch(layout: Layout, shape: Shape, result: Shape, dtype: DType, backward: 
     plane_bytes = (2 * pooled + unpooled) * channels * dtype.itemsize
     microseconds = planes * (plane_bytes / team.BYTES_PER_US + pooled * channels / 2000)
     threads = team.threads_for(microseconds)
-    # Channels are cut, at cache lines, only where there are too few planes to share.
-    line = 64 // dtype.itemsize
-    box_channels = ceil_div(channels, line * ceil_div(min(threads, team.PARTS), planes)) * line
+    # Channels are cut only where there are too few planes to share, and never into short pieces.
+    piece = 512 // dtype.itemsize
+    box_channels = ceil_div(channels, piece * ceil_div(min(threads, team.PARTS), planes)) * piece
     box_planes = max(1, team.BOX_BYTES // plane_bytes)
     boxes = ceil_div(planes, box_planes) * ceil_div(channels, box_channels)
     sizes = (planes, channels, pooled, unpooled, box_planes, box_channels)

@@ -41,7 +41,9 @@ def bits(element: ir.Type) -> int:
     return int(element.width if isinstance(element, ir.IntType) else element.intrinsic_name[1:])
 
 
-def _binary(on_ints: str, on_floats: str = "", reflected: bool = False) -> Any:
+def _binary(
+    on_ints: str, on_floats: str = "", reflected: bool = False
+) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         a, b = alike(other, self) if reflected else alike(self, other)
         return each(getattr(builder(), on_floats if a.is_float else on_ints), a, b)
@@ -49,7 +51,7 @@ def _binary(on_ints: str, on_floats: str = "", reflected: bool = False) -> Any:
     return method
 
 
-def _comparison(symbol: str) -> Any:
+def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         a, b = alike(self, other)
         compare = builder().fcmp_ordered if a.is_float else builder().icmp_signed
@@ -109,6 +111,10 @@ class Value:
     __lshift__, __rshift__ = _binary("shl"), _binary("lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__: Any = _comparison("==")
+
+    def below(self, limit: Value) -> Value:
+        """Whether these integers are in ``range(limit)``."""
+        return each(lambda x, y: builder().icmp_unsigned("<", x, y), *alike(self, limit))
 
     def is_number(self) -> Value:
         return each(lambda x: builder().fcmp_ordered("ord", x, x), self)

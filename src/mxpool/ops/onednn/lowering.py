@@ -61,7 +61,7 @@ class Lowering:
             raise Inexact("oneDNN would count taps that lie past the padding")
 
     def takes(self, pass_: Pass) -> bool:
-        """Where windows overlap, oneDNN adds up a gradient in an order that the thread count sets."""
+        """Where windows overlap, the order of oneDNN's gradient sums follows the thread count."""
         windows = (each.as_sliding() for each in self.plan.windows)
         return pass_ is not Pass.BACKWARD or all(w and w.span <= w.stride for w in windows)
 
@@ -89,7 +89,7 @@ class Lowering:
         return program.launch()
 
     def _tensor(self, program: Program, shape: Shape, inner: int) -> Slot:
-        """The view ``(outer, spatial..., inner)``: channels-last, or channels-first if inner is 1."""
+        """The view ``(outer, spatial..., inner)``, which is channels-first if inner is 1."""
         spatial = self.plan.layout.spatial(shape)
         strides = [math.prod(spatial[axis:]) * inner for axis in range(len(spatial) + 1)]
         if inner == 1:

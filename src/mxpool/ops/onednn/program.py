@@ -68,7 +68,7 @@ class Program:
         return handle
 
     def _encode(self, name: str, arguments: Sequence[Argument]) -> list[int]:
-        """The function, then a (kind, number) per argument: 0 a constant, 1 a slot, 2 its address."""
+        """The function, then (kind, number) per argument: 0 a constant, 1 a slot, 2 its address."""
         words = [library.function(name)]
         for argument in [*arguments, *[0] * (_ARGUMENTS - len(arguments))]:
             if isinstance(argument, int):
