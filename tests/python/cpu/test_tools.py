@@ -76,9 +76,7 @@ def test_optimize_for(network):
     assert_within(net(x), expected, 1e-5)
 
 
-@pytest.mark.skipif(
-    "avx512bw" not in open("/proc/cpuinfo").read(), reason="for bfloat16 convolution"
-)
+@pytest.mark.skipif(not HAS_AVX512, reason="stock needs it for a bfloat16 convolution")
 def test_bfloat16_amp(network):
     net, x, expected = network
     converted = amp.convert_hybrid_block(net, target_dtype="bfloat16", ctx=mx.cpu())
