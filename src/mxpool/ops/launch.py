@@ -6,6 +6,9 @@ import ctypes
 from typing import NamedTuple
 
 
+COUNTERS = 65
+
+
 class Launch(NamedTuple):
     #: The address of ``void entry(Call*)``, which every thread of a team calls once.
     entry: int
@@ -32,8 +35,8 @@ class Call(ctypes.Structure):
         ("argmax", ctypes.c_void_p),
         ("add", ctypes.c_int64),  # add to `result` instead of overwriting it
         ("threads", ctypes.c_int64),
-        ("claimed", ctypes.c_int64),  # starts at 0; threads count their shares off on it
         ("status", ctypes.c_int64),  # starts at 0; anything else afterwards is a failure
+        ("counters", ctypes.c_int64 * COUNTERS),  # start at 0; threads count off their shares
     )
 
 

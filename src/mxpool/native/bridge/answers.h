@@ -72,7 +72,7 @@ struct Call {
   const void *job, *source;
   void* result;
   const void* forward[kArrays];
-  int64_t add, threads, claimed, status;
+  int64_t add, threads, status, counters[65];
 };
 
 struct Launch {

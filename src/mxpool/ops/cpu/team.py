@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..launch import WORD, Launch
+from ..launch import COUNTERS, WORD, Launch
 from . import memory
 from . import vector as v
 from .compiler import native
@@ -23,7 +23,7 @@ BOX_BYTES = 2**16
 BYTES_PER_US, VECTOR_OPS_PER_US = 70_000, 5_000
 #: Work that makes another thread worth waking.
 _THREAD_US = 4
-_SHARES_PER_THREAD = 8
+_SHARES_PER_REGION = 8
 #: The most threads that a job is cut up for, where cutting has a cost.
 PARTS = len(os.sched_getaffinity(0))
 
@@ -33,17 +33,15 @@ def _job_word(call: Value, name: str, element: ir.Type = I64) -> Value:
 
 
 @staged
-def _claim(call: Value) -> tuple[Value, Value]:
-    """The next share of boxes that no thread has taken. Empty when there is none.
+def _count_off(call: Value, counter: Value) -> Value:
+    address = memory.address(call, I64, WORD["counters"], counter)
+    return Value(v.builder().atomic_rmw("add", address.only, I64(1), "monotonic"))
 
-    There are several shares per thread, because a thread may wake late or lose its core.
-    """
-    counter = memory.address(call, I64, WORD["claimed"])
-    share = Value(v.builder().atomic_rmw("add", counter.only, I64(1), "monotonic"))
-    boxes, shares = _job_word(call, "boxes"), word(call, WORD["threads"])
-    shares = shares * _SHARES_PER_THREAD
-    size = (boxes + shares - 1) // shares
-    return share * size, v.minimum(share * size + size, boxes)
+
+@staged
+def _sizes(call: Value) -> tuple[Value, Value]:
+    """The number of boxes, and of regions."""
+    return _job_word(call, "boxes"), v.minimum(word(call, WORD["threads"]), COUNTERS - 1)
 
 
 @staged
@@ -61,11 +59,22 @@ def _drain_stores() -> None:
 
 
 def work_through(call: Any) -> None:
-    begin, end = _claim(call)
-    while begin < end:
-        for index in range(begin, end):
-            _run_box(call, index)
-        begin, end = _claim(call)
+    """Take shares of a region of one's own, and then of the others.
+
+    Keeping to a region finds data in the core's own cache. Moving on covers for a thread that woke
+    late or lost its core.
+    """
+    boxes, regions = _sizes(call)
+    shares = regions * _SHARES_PER_REGION
+    seat = _count_off(call, regions)
+    for turn in range(regions):
+        region = (seat + turn) % regions
+        taken = _count_off(call, region)
+        while taken < _SHARES_PER_REGION:
+            share = region * _SHARES_PER_REGION + taken
+            for index in range(share * boxes // shares, (share + 1) * boxes // shares):
+                _run_box(call, index)
+            taken = _count_off(call, region)
     _drain_stores()
 
 
