@@ -40,9 +40,7 @@ def _panel(left: int, name: str, rows: list[Row]) -> list[str]:
         if gain := row.gain(*PEERS):
             x = left + WIDTH * _fraction(row.case.nbytes / 1e6, MEGABYTES)
             colour = "#1f6fb299" if gain >= 1 else "#c8502a99"
-            parts.append(
-                f'<circle cx="{x:.0f}" cy="{_height(gain):.0f}" r="2.5" fill="{colour}"/>'
-            )
+            parts.append(f'<circle cx="{x:.0f}" cy="{_height(gain):.0f}" r="2.5" fill="{colour}"/>')
     return parts
 
 

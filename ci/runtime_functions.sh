@@ -19,6 +19,15 @@ unittest_gpu() {
     python -m pytest -q tests/python/gpu
 }
 
+# Needs no GPU, but installs mxnet-cu112, which is 500 MB, into an environment of its own.
+unittest_gpu_dispatch() {
+    python3 -m venv .venv-cu112
+    .venv-cu112/bin/pip install --quiet ".[cu112]" pytest
+    mkdir -p .venv-cu112/cuda
+    .venv-cu112/bin/python tests/python/stand_in/build.py .venv-cu112/cuda
+    LD_LIBRARY_PATH=$PWD/.venv-cu112/cuda .venv-cu112/bin/python -m pytest -q tests/python/stand_in
+}
+
 # Builds a wheel, and installs and runs it outside the checkout. So too from this repository's URL.
 # Set PYTHONS to the interpreters to try.
 packaging() {

@@ -54,7 +54,7 @@ Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
             needed_by_stock=Saved.X | Saved.Y if loader.has_cuda() else Saved(0),
             quantizable=stock.can_quantize(params, set(attributes), kernel_rank),
             twice_differentiable=not params.power,
-            stand_in=stock.stand_in(params),
+            stand_in=stock.stand_in(params, kernel_rank),
         )
         if params.argmax_dtype is None:
             return description

@@ -7,13 +7,16 @@ from ..ops.errors import PoolingError
 from ..ops.params import Params
 
 
-def stand_in(params: Params) -> dict[str, object]:
+def stand_in(params: Params, kernel_rank: int) -> dict[str, object]:
     """The nearest attributes that stock's parser accepts. The same pooling, unless it is new."""
     attributes: dict[str, object] = {
         name: getattr(params, name)
         for name in ("pool_type", "cudnn_off", "p_value", "count_include_pad", "layout")
     }
     if not params.kernel:
+        # Stock ignores a global pooling's kernel, but takes cuDNN only if it has 2 or 3 entries.
+        if kernel_rank in (2, 3) and (params.layout is None or params.layout.rank == kernel_rank):
+            attributes["kernel"] = (1,) * kernel_rank
         return {**attributes, "global_pool": True}
     convention = params.pooling_convention
     return {

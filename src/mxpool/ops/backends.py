@@ -14,6 +14,7 @@ from .onednn.lowering import Inexact, Lowering
 from .plan import Pass, Plan
 
 BACKENDS = ("numba", "onednn")
+_DEFAULT = "the default, because over real networks' layers oneDNN is at best level with it"
 
 
 def preference() -> str | None:
@@ -31,7 +32,7 @@ class Choice:
         self._onednn: Lowering | None = None
         self._schedules: dict[Pass, Schedule] = {}
         preferred = preference()
-        self.reason = "MXPOOL_BACKEND prefers it" if preferred else "the default, as the faster one"
+        self.reason = "MXPOOL_BACKEND prefers it" if preferred else _DEFAULT
         if preferred == "onednn":
             try:
                 self._onednn = Lowering(plan)
@@ -54,7 +55,9 @@ class Choice:
                 "reproducible where windows overlap"
             )
         inner = max(self.plan.layout.inner(self.plan.shape), 1)
-        forward, backward = (self._schedule(p).strategy(inner) for p in (Pass.INFER, Pass.BACKWARD))
+        forward, backward = (
+            self._schedule(p).strategy(inner).name for p in (Pass.INFER, Pass.BACKWARD)
+        )
         return f"numba ({target().name}, forward {forward}, backward {backward}): {self.reason}"
 
     def _schedule(self, pass_: Pass) -> Schedule:

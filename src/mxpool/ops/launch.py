@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
-
 COUNTERS = 65
 
 

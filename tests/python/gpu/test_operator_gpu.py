@@ -1,4 +1,4 @@
-"""On a GPU, whatever stock can do goes to stock's code, and the rest is refused."""
+"""On a GPU, whatever stock can do goes to stock's code."""
 
 import mxnet as mx
 import numpy as np
@@ -7,7 +7,7 @@ from arrays import LAYOUTS, shape_in
 from common import with_seed
 from mxnet.test_utils import check_consistency
 
-import mxpool
+import mxpool  # noqa: F401
 
 pytestmark = pytest.mark.skipif(mx.context.num_gpus() == 0, reason="MXNet sees no GPU")
 
@@ -33,11 +33,3 @@ def test_cpu_and_gpu_agree(layout, pool_type, global_pool):
         for dtype in (np.float64, np.float32)
     ]
     check_consistency(graph, contexts)
-
-
-def test_new_features_are_refused_at_the_call():
-    x = mx.nd.ones((1, 2, 8, 8), mx.gpu())
-    with pytest.raises(mx.MXNetError, match=r"output_size=\(3,\) works on the CPU only"):
-        mx.nd.Pooling(x, output_size=3)
-    with pytest.raises(mx.MXNetError, match="max_unpool works on the CPU only"):
-        mxpool.max_unpool(x, x.astype("int32"), 16)

@@ -95,7 +95,8 @@ inline bool is_imperative(const NodeAttrs& attrs) {
     pthread_attr_destroy(&thread);
     return extent;
   }();
-  const auto offset = reinterpret_cast<uintptr_t>(&attrs) - reinterpret_cast<uintptr_t>(stack.first);
+  const auto offset =
+      reinterpret_cast<uintptr_t>(&attrs) - reinterpret_cast<uintptr_t>(stack.first);
   return attrs.name.empty() && offset < stack.second;
 }
 

@@ -54,6 +54,11 @@ void copy(const NDArray& from, const NDArray& to) {
   }
 }
 
+// In a oneDNN format that no launch takes, or a view of an array in any.
+bool has_foreign_format(const NDArray& array) {
+  return array.IsMKLDNNData() && format_of(array).inner == 0;
+}
+
 // malloc maps fresh pages for an array this large, and faulting them in 4 KiB at a time takes
 // longer than pooling does.
 void ask_for_huge_pages(void* data, size_t bytes) {
@@ -111,13 +116,15 @@ const void* Buffers::read(const NDArray& array) {
 }
 
 void* Buffers::write(const NDArray& array, bool add, bool aliased) {
-  if (!aliased && array.IsMKLDNNData() && format_of(array).inner == 0) make_storage_plain(array);
-  if (!aliased && (add || array.IsView() ? fits(array) : true)) {
-    if (add) return pointer_to(array);
-    const_cast<NDArray&>(array).InvalidateMKLDNNData();
-    void* data = adopt_format(array);
-    ask_for_huge_pages(data, bytes_of(array));
-    return data;
+  if (!aliased) {
+    if (has_foreign_format(array)) make_storage_plain(array);
+    if (add && fits(array)) return pointer_to(array);
+    if (!add && (fits(array) || !array.IsView())) {  // a view cannot have a format of its own
+      const_cast<NDArray&>(array).InvalidateMKLDNNData();
+      void* data = adopt_format(array);
+      ask_for_huge_pages(data, bytes_of(array));
+      return data;
+    }
   }
   const NDArray result = scratch_like(array);
   if (add) copy(array.IsView() ? array.Reorder2Default() : array, result);
@@ -129,9 +136,7 @@ void* Buffers::discard(const NDArray& array) { return pointer_to(scratch_like(ar
 
 void Buffers::finish() {
   for (const auto& pair : copy_back_) {
-    if (pair.second.IsMKLDNNData() && format_of(pair.second).inner == 0) {
-      make_storage_plain(pair.second);
-    }
+    if (has_foreign_format(pair.second)) make_storage_plain(pair.second);
     copy(pair.first, pair.second);
   }
   submit(onednn_stream(), true);

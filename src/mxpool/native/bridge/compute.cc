@@ -34,7 +34,8 @@ void run(const Launch& launch, Call* call, bool alone) {
 void compute(const Computation& self, State& state, const Arrays& inputs, const Requests& requests,
              const Arrays& outputs) {
   const Description& node = *state.node;
-  const Plan& plan = self.pass == kTangent && state.second_order ? *state.second_order : *state.plan;
+  const Plan& plan =
+      self.pass == kTangent && state.second_order ? *state.second_order : *state.plan;
   check_arity(self, node, inputs.size(), outputs.size());
   const auto unwanted = [](mxnet::OpReqType request) { return request == kNullOp; };
   if (plan.launches.empty() || std::all_of(requests.begin(), requests.end(), unwanted)) return;
@@ -42,7 +43,8 @@ void compute(const Computation& self, State& state, const Arrays& inputs, const 
   Pass pass = self.pass;
   const bool forward = pass == kTrain, add = requests[0] == kAddTo;
   if (forward) {
-    const bool has_argmax = outputs.size() > 1 && (node.visible_outputs > 1 || requests[1] != kNullOp);
+    const bool has_argmax =
+        outputs.size() > 1 && (node.visible_outputs > 1 || requests[1] != kNullOp);
     if (!has_argmax || !plan.find(kTrain, 0, add)) pass = kInfer;
     state.format = format_of(inputs[0]);
     if (!plan.find(pass, state.format.inner, add)) state.format = {};

@@ -52,7 +52,9 @@ std::string to_text(const ShapeVector& shapes) {
   return text;
 }
 
-void parse(const Operator& op, NodeAttrs* attrs) { attrs->parsed = op.describe(*attrs)->stock.parsed; }
+void parse(const Operator& op, NodeAttrs* attrs) {
+  attrs->parsed = op.describe(*attrs)->stock.parsed;
+}
 
 uint32_t count_outputs(const Operator& op, const NodeAttrs& attrs) {
   return op.describe(attrs)->output_names.size();
@@ -120,15 +122,18 @@ mxnet::OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet
 Entries gradient(const Computation& self, const nnvm::ObjectPtr& pointer, const Entries& incoming) {
   const Node& node = mirror(pointer);
   const mxnet::OpStatePtr* state = recorded_state(node);
-  if (state && !*state) fail(self.op.name + " was recorded before `import mxpool`; record it again");
+  if (state && !*state)
+    fail(self.op.name + " was recorded before `import mxpool`; record it again");
   const bool eager = state && state->get_state<State>().eager;
   if (state && self.pass == kBackward && !state->get_state<State>().second_order) {
     State& recorded = state->get_state<State>();
-    recorded.second_order = ask<Plan>(self.op.name, node.attrs.dict, "second order;" + recorded.use);
+    recorded.second_order =
+        ask<Plan>(self.op.name, node.attrs.dict, "second order;" + recorded.use);
   }
   Entries inputs{incoming[0]};
   if (self.pass == kTrain) {
-    const Entries arrays{node.inputs[0], {pointer, 0, 0},
+    const Entries arrays{node.inputs[0],
+                         {pointer, 0, 0},
                          node.inputs.size() > 1 ? node.inputs[1] : nnvm::NodeEntry(pointer, 1, 0)};
     const int64_t saved = self.op.describe(node.attrs)->saved;
     for (int array = 0; array < kArrays; ++array) {
@@ -189,11 +194,13 @@ void install_pass(nnvm::Op& target, const Operator& op, Pass pass) {
 
 // Takes over the operator of this name, or adds it. `arguments` is null-terminated, and has the
 // name, the type and the description of each, the first `inputs` of them being arrays.
-MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name, const char* backward_name,
-                                  const char* doc, int inputs, const char* const* arguments) {
+MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name,
+                                  const char* backward_name, const char* doc, int inputs,
+                                  const char* const* arguments) {
   using namespace mxpool;
   oracle = python;
-  Operator& op = *new Operator{name, backward_name, std::string("_backward") + backward_name, {}, {}};
+  Operator& op =
+      *new Operator{name, backward_name, std::string("_backward") + backward_name, {}, {}};
   nnvm::Op& forward = register_or_get(op_registry(), op.name);
   nnvm::Op& backward = register_or_get(op_registry(), op.backward_name);
   op.stock = {member<void(NodeAttrs*)>(forward.attr_parser),
@@ -206,7 +213,8 @@ MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name, const
   forward.description = doc;
   forward.arguments.clear();
   for (; *arguments; arguments += 3) forward.add_argument(arguments[0], arguments[1], arguments[2]);
-  for (int index = 0; index < inputs; ++index) op.input_names.push_back(forward.arguments[index].name);
+  for (int index = 0; index < inputs; ++index)
+    op.input_names.push_back(forward.arguments[index].name);
   forward.num_inputs = inputs;
 
   install_pass(forward, op, kTrain);

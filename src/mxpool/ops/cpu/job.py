@@ -52,13 +52,13 @@ class Job(NamedTuple):
     row_step: Any
     column_step: Any
 
-    ahead: Any  # how far ahead to prefetch sources, or 0
-    stream: Any  # whether to write past the caches; only if every vector is a whole cache line
-
     chunk: Any  # targets per vector, where lanes run along a row
     key_span: Any  # the keys of one window's columns differ by less than this
     strip: Any  # vectors of a source row that one chunk needs
     batch: Any  # column taps that are handled together
+
+    ahead: Any = 0  # how far ahead to prefetch sources, if at all
+    stream: Any = 0  # whether to write past the caches; only if stores fill whole cache lines
 
     # The rest are byte offsets of tables.
     # Per target row: its first source row, and its taps by depth and height.

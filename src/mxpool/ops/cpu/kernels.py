@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from . import places as p
 from . import steps as s
 from .site import Recipe
 
@@ -19,23 +20,23 @@ def across_channels(recipe: Recipe) -> Kernel:
     """Lanes are channels. A window is reduced in registers."""
 
     def kernel(call: Any, index: int) -> None:
-        work = s.open_call(recipe, call)
-        box = s.box_at(work, index)
+        work = p.open_call(recipe, call)
+        box = p.box_at(work, index)
         for group in range(*box.groups):
-            pack = s.pack_at(work, box, group)
+            pack = p.pack_at(work, box, group)
             for row in range(*box.rows):
-                window = s.rows_of(work, row)
+                window = p.rows_of(work, row)
                 for column in range(*box.columns):
-                    first, taps = s.columns_of(work, column)
+                    first, taps = p.columns_of(work, column)
                     for block in range(*box.blocks):
-                        lanes = s.across(block)
+                        lanes = p.across(block)
                         anchor = s.anchor_at(work, pack, row, column, lanes)
                         state, rows = s.identity(work), window
                         for _ in range(window.taps):
                             for tap in range(taps):
                                 at = first + tap * work.job.column_step
                                 state = s.take(work, state, anchor, pack, rows.row, at, lanes)
-                            rows = s.next_row(work, rows)
+                            rows = p.next_row(work, rows)
                         s.write(work, state, pack, row, column, lanes)
 
     return kernel
@@ -45,23 +46,23 @@ def across_stacked_columns(recipe: Recipe) -> Kernel:
     """Lanes are channels. Windows that overlap share the work on the columns that they share."""
 
     def kernel(call: Any, index: int) -> None:
-        work = s.open_call(recipe, call)
-        box = s.box_at(work, index)
+        work = p.open_call(recipe, call)
+        box = p.box_at(work, index)
         ring = s.column_ring(work)
         for group in range(*box.groups):
-            pack = s.pack_at(work, box, group)
+            pack = p.pack_at(work, box, group)
             for row in range(*box.rows):
-                window = s.rows_of(work, row)
+                window = p.rows_of(work, row)
                 # Backwards, because the last block's spare lanes land on the first block.
                 for block in range(box.blocks[1] - 1, box.blocks[0] - 1, -1):
-                    lanes, ready = s.across(block), 0
+                    lanes, ready = p.across(block), 0
                     for column in range(*box.columns):
-                        first, taps = s.columns_of(work, column)
+                        first, taps = p.columns_of(work, column)
                         end = first + taps if window.taps else first
                         for at in range(max(ready, first), end):
                             sample, rows = s.read_column(work, pack, window, at, lanes), window
                             for _ in range(1, window.taps):
-                                rows = s.next_row(work, rows)
+                                rows = p.next_row(work, rows)
                                 sample = s.stack_column(work, sample, pack, rows, at, lanes)
                             s.keep_column(ring, at, sample)
                             ready = at + 1
@@ -80,16 +81,16 @@ def across_channels_long(recipe: Recipe) -> Kernel:
     """Lanes are channels. A large window is read in memory order, into totals on the stack."""
 
     def kernel(call: Any, index: int) -> None:
-        work = s.open_call(recipe, call)
-        box = s.box_at(work, index)
+        work = p.open_call(recipe, call)
+        box = p.box_at(work, index)
         totals = s.block_totals(work)
         first_block, blocks = box.blocks[0], box.blocks[1] - box.blocks[0]
         for group in range(*box.groups):
-            pack = s.pack_at(work, box, group)
+            pack = p.pack_at(work, box, group)
             for row in range(*box.rows):
                 for column in range(*box.columns):
-                    first, taps = s.columns_of(work, column)
-                    rows = s.rows_of(work, row)
+                    first, taps = p.columns_of(work, column)
+                    rows = p.rows_of(work, row)
                     for block in range(blocks):
                         s.clear_total(work, totals, block)
                     for _ in range(rows.taps):
@@ -97,7 +98,7 @@ def across_channels_long(recipe: Recipe) -> Kernel:
                         while done < taps:
                             batch = range(done, min(done + work.job.batch, taps))
                             for block in range(blocks):
-                                lanes = s.across(first_block + block)
+                                lanes = p.across(first_block + block)
                                 anchor = s.anchor_at(work, pack, row, column, lanes)
                                 state = s.identity(work)
                                 for tap in batch:
@@ -105,9 +106,9 @@ def across_channels_long(recipe: Recipe) -> Kernel:
                                     state = s.take(work, state, anchor, pack, rows.row, at, lanes)
                                 s.add_to_total(work, totals, block, state)
                             done += work.job.batch
-                        rows = s.next_row(work, rows)
+                        rows = p.next_row(work, rows)
                     for block in range(blocks):
-                        lanes = s.across(first_block + block)
+                        lanes = p.across(first_block + block)
                         s.write(work, s.total_at(totals, block), pack, row, column, lanes)
 
     return kernel
@@ -118,12 +119,12 @@ def along_rows(recipe: Recipe) -> Kernel:
     stacks = recipe.stacks
 
     def kernel(call: Any, index: int) -> None:
-        work = s.open_call(recipe, call)
-        box = s.box_at(work, index)
+        work = p.open_call(recipe, call)
+        box = p.box_at(work, index)
         for group in range(*box.groups):
-            pack = s.pack_at(work, box, group)
+            pack = p.pack_at(work, box, group)
             for row in range(*box.rows):
-                window = s.rows_of(work, row)
+                window = p.rows_of(work, row)
                 for number in range(*box.columns):
                     chunk = s.chunk_at(work, window, number)
                     anchor = s.anchor_at(work, pack, row, chunk.column, chunk.lanes)
@@ -134,7 +135,7 @@ def along_rows(recipe: Recipe) -> Kernel:
                         if stacks:
                             strip = s.read_strip(work, pack, rows, at)
                             for _ in range(1, window.taps):
-                                rows = s.next_row(work, rows)
+                                rows = p.next_row(work, rows)
                                 strip = s.stack_strip(work, strip, pack, rows, at)
                             for tap in batch:
                                 state = s.pick(work, state, anchor, strip, chunk, done, tap)
@@ -143,7 +144,7 @@ def along_rows(recipe: Recipe) -> Kernel:
                                 strip = s.read_strip(work, pack, rows, at)
                                 for tap in batch:
                                     state = s.pick(work, state, anchor, strip, chunk, done, tap)
-                                rows = s.next_row(work, rows)
+                                rows = p.next_row(work, rows)
                         done += work.job.batch
                     s.write(work, state, pack, row, chunk.column, chunk.lanes)
 
@@ -155,15 +156,15 @@ def along_windows(recipe: Recipe) -> Kernel:
     width = recipe.lanes
 
     def kernel(call: Any, index: int) -> None:
-        work = s.open_call(recipe, call)
-        box = s.box_at(work, index)
+        work = p.open_call(recipe, call)
+        box = p.box_at(work, index)
         for group in range(*box.groups):
-            pack = s.pack_at(work, box, group)
+            pack = p.pack_at(work, box, group)
             for row in range(*box.rows):
                 for column in range(*box.columns):
-                    first, taps = s.columns_of(work, column)
-                    rows, lanes = s.rows_of(work, row), s.along(first + taps)
-                    anchor = s.anchor_at(work, pack, row, column, s.single())
+                    first, taps = p.columns_of(work, column)
+                    rows, lanes = p.rows_of(work, row), p.along(first + taps)
+                    anchor = s.anchor_at(work, pack, row, column, p.single())
                     state, total, room = s.identity(work), s.scalar_total(work), work.job.batch
                     for _ in range(rows.taps):
                         for at in range(first, first + taps, width):
@@ -172,9 +173,9 @@ def along_windows(recipe: Recipe) -> Kernel:
                             if room == 0:
                                 total = s.add_lanes(work, total, state)
                                 state, room = s.identity(work), work.job.batch
-                        rows = s.next_row(work, rows)
+                        rows = p.next_row(work, rows)
                     total = s.add_lanes(work, total, state)
-                    s.write(work, total, pack, row, column, s.single())
+                    s.write(work, total, pack, row, column, p.single())
 
     return kernel
 

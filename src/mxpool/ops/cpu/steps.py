@@ -1,10 +1,7 @@
-"""The steps that kernels are made of. Each is staged: it becomes a few instructions in place."""
+"""What a kernel does to its state. Each step is staged: it becomes a few instructions in place."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -13,10 +10,11 @@ from numba.core import cgutils
 from . import memory
 from . import vector as v
 from .isa import target
+from .places import Along, Pack, Rows, member_numbers, visit_site
 from .reducers import State, select
 from .site import Recipe, Site, Work
 from .staging import staged
-from .vector import F64, I32, I64, Tree, Value, where
+from .vector import F64, I32, I64, Value, where
 
 #: The most channels whose totals `across_channels_long` keeps at once: 16 KiB of them.
 TOTAL_CHANNELS = 2048
@@ -27,170 +25,6 @@ RING = 64
 def strip_vectors(recipe: Recipe) -> int:
     """How many vectors of a source row `along_rows` holds at once."""
     return 2 if recipe.stacks else 1
-
-
-# Where the work is
-
-
-class Box(NamedTuple):
-    """(begin, end) on each axis of the work."""
-
-    groups: Any
-    rows: Any
-    columns: Any
-    blocks: Any
-
-
-class Side(NamedTuple):
-    #: Where each member starts.
-    origin: Value
-    #: The last offset from there at which whole vectors may be accessed.
-    room: Value
-
-
-class Pack(NamedTuple):
-    source: Side
-    target: Side
-
-
-class Rows(NamedTuple):
-    """A cursor over the source rows of one target row."""
-
-    target: Value
-    taps: Value
-    row: Value
-    height: Value
-    left: Value
-
-
-class Columns(NamedTuple):
-    first: Value
-    taps: Value
-
-
-@staged
-def open_call(recipe: Recipe, call: Value) -> Work:
-    return Work.of(recipe, call)
-
-
-@staged
-def box_at(work: Work, index: Value) -> Box:
-    ranges = []
-    for axis in reversed(Box._fields):
-        length, size = getattr(work.job, axis), getattr(work.job, f"box_{axis}")
-        boxes = (length + size - 1) // size
-        begin, index = index % boxes * size, index // boxes
-        ranges.append((begin, v.minimum(begin + size, length)))
-    return Box(*reversed(ranges))
-
-
-def _members() -> Value:
-    return v.pack([v.constant(member, I64) for member in range(target().members)])
-
-
-@staged
-def pack_at(work: Work, box: Box, group: Value) -> Pack:
-    job, lanes = work.job, work.recipe.lanes
-    # Members past the last plane repeat the first, and write the same values to the same place.
-    plane = group + _members() * job.member_planes
-    plane = where(plane < job.planes, plane, group)
-    channel = _members() * job.member_channels
-
-    def side(plane_length: Value) -> Side:
-        origin = plane * plane_length + channel
-        furthest = reduce(v.maximum, map(Value, origin.members))
-        return Side(origin, job.planes * plane_length - furthest - lanes)
-
-    # A box with all the channels is contiguous and is written in order, so spare lanes may land on
-    # any of its later targets.
-    last_row = (box.groups[1] - 1 - group) * job.target_plane + (box.rows[1] - 1) * job.target_row
-    end = last_row + v.minimum(box.columns[1] * job.chunk * job.channels, job.target_row)
-    room = where((job.box_blocks == job.blocks) & ~work.add, end - channel[-1] - lanes, -1)
-    target_ = side(job.target_plane)
-    return Pack(side(job.source_plane), target_._replace(room=v.minimum(target_.room, room)))
-
-
-@staged
-def rows_of(work: Work, row: Value) -> Rows:
-    first, depth, height = (
-        work.table(name, row).to(I64) for name in ("row_first", "row_depth", "row_height")
-    )
-    return Rows(row, depth * height, first, height, height)
-
-
-@staged
-def next_row(work: Work, rows: Rows) -> Rows:
-    job, wraps = work.job, rows.left == 1
-    step = where(wraps, job.depth_step - (rows.height - 1) * job.row_step, job.row_step)
-    return rows._replace(row=rows.row + step, left=where(wraps, rows.height, rows.left - 1))
-
-
-@staged
-def columns_of(work: Work, column: Value) -> Columns:
-    return Columns(*(work.table(name, column).to(I64) for name in ("column_first", "column_count")))
-
-
-# Sites
-
-
-def _at(
-    work: Work,
-    pack: Pack,
-    side: str,
-    position: tuple[Value, Value],
-    lanes: Any,
-    visit: Callable[[Site], Tree],
-) -> Tree:
-    """Visit the site at a (row, column). `lanes` is an `Across`, an `Along`, or () for one element.
-
-    Whole vectors are the rule, even where that reads or overwrites a neighbour's elements. AMD's
-    prefetchers do not follow masked accesses, which makes those up to 8 times slower out of cache.
-    """
-    job, (row, column) = work.job, position
-    origin, room = getattr(pack, side)
-    offset = row * getattr(job, f"{side}_row")
-    if isinstance(lanes, Across):
-        channel = lanes.block * job.block_channels
-        offset = offset + channel + column * job.channels
-    else:
-        offset = offset + column
-    width = work.recipe.lanes if lanes else 0
-    site = Site(work, side, origin, offset, row, column, isinstance(lanes, Along), width)
-    if side == "source":
-        site.prefetch()
-    if not lanes:
-        return visit(replace(site, count=v.constant(1, I64)))
-
-    def with_care() -> Tree:
-        if isinstance(lanes, Across):
-            count = job.channels - v.opaque(channel) - _members() * job.member_channels
-        else:
-            count = lanes.end - v.opaque(column)
-        return visit(replace(site, offset=v.opaque(offset), count=count))
-
-    return v.either(offset <= room, lambda: visit(site), with_care)
-
-
-class Across(NamedTuple):
-    """Lanes are the channels of one block."""
-
-    block: Value
-
-
-class Along(NamedTuple):
-    """Lanes are consecutive elements of a row, up to `end`."""
-
-    end: Value
-
-
-@staged
-def across(block: Value) -> Across:
-    return Across(block)
-
-
-@staged
-def single() -> tuple[()]:
-    return ()
 
 
 # States
@@ -216,7 +50,7 @@ def _column(work: Work, pack: Pack, rows: Rows, column: Value, lanes: Any) -> St
     def read(site: Site) -> State:
         return _filled(work.recipe.reducer.column(site, rows.target), work.recipe.lanes)
 
-    return _at(
+    return visit_site(
         work, pack, "source", (rows.row, column), lanes, read if work.recipe.stacks else _read
     )
 
@@ -228,7 +62,7 @@ def identity(work: Work) -> State:
 
 @staged
 def anchor_at(work: Work, pack: Pack, row: Value, column: Value, lanes: Any) -> State:
-    return _at(work, pack, "target", (row, column), lanes, work.recipe.reducer.anchor)
+    return visit_site(work, pack, "target", (row, column), lanes, work.recipe.reducer.anchor)
 
 
 @staged
@@ -237,7 +71,7 @@ def take(
 ) -> State:
     """`state`, extended by the sources at one site."""
     reducer = work.recipe.reducer
-    sample = _at(work, pack, "source", (row, column), lanes, _read)
+    sample = visit_site(work, pack, "source", (row, column), lanes, _read)
     extended = reducer.extend(state, reducer.term(sample, anchor))
     if not isinstance(lanes, Along):
         return extended
@@ -247,7 +81,7 @@ def take(
 @staged
 def write(work: Work, state: State, pack: Pack, row: Value, column: Value, lanes: Any) -> None:
     finish = work.recipe.reducer.write
-    _at(work, pack, "target", (row, column), lanes, lambda site: finish(site, state))
+    visit_site(work, pack, "target", (row, column), lanes, lambda site: finish(site, state))
 
 
 # States on the stack
@@ -262,7 +96,9 @@ def _new_slots(types: list[ir.Type], count: int) -> Slots:
 
 
 def _addresses(slots: Slots, index: Value) -> list[Value]:
-    return [memory.address(x, x.type.pointee, index * target().members, _members()) for x in slots]
+    return [
+        memory.address(x, x.type.pointee, index * target().members, member_numbers()) for x in slots
+    ]
 
 
 def _set_slot(slots: Slots, index: Value, state: State) -> None:
@@ -275,11 +111,6 @@ def _slot(slots: Slots, index: Value) -> State:
 
 
 # Totals: long sums move from the accumulator to float64 every few terms
-
-
-@staged
-def along(end: Value) -> Along:
-    return Along(end)
 
 
 @staged

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..cpu.schedule import MAX_CHAIN
+from ..cpu.strategy import MAX_CHAIN
 from ..launch import Launch
 from ..layout import Shape
 from ..plan import Pass, Plan

@@ -1,0 +1,37 @@
+// The few CUDA calls that must do something for MXNet to run on a "GPU" in host memory.
+// build.py adds every other one, as a function that only reports success.
+#include <stdlib.h>
+#include <string.h>
+
+int kernels_launched;
+
+int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
+int cudaGetDevice(int* device) { return *device = 0; }
+int cudaDriverGetVersion(int* version) { return *version = 11020, 0; }
+int cudaDeviceGetAttribute(int* value, int attribute) {
+  enum { kMajor = 75, kMinor = 76 };
+  return *value = attribute == kMajor ? 7 : attribute == kMinor ? 0 : 1024, 0;
+}
+int cudaMemGetInfo(size_t* available, size_t* total) { return *available = *total = 1UL << 33, 0; }
+int cudaMalloc(void** data, size_t size) { return *data = calloc(size, 1), 0; }
+int cudaHostAlloc(void** data, size_t size) { return cudaMalloc(data, size); }
+int cudaStreamCreate(void** stream) { return cudaMalloc(stream, 1); }
+int cudaMemcpy(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
+int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }
+int cudaMemcpy2DAsync(char* to, size_t to_pitch, const char* from, size_t from_pitch, size_t width,
+                      size_t height) {
+  while (height--) memcpy(to + height * to_pitch, from + height * from_pitch, width);
+  return 0;
+}
+int cudaLaunchKernel(void) { return ++kernels_launched, 0; }
+const char* cudaGetErrorString(void) { return "an error from the stand-in"; }
+size_t cudnnGetVersion(void) { return 8100; }
+
+// These show which arrays they were given.
+int cudnnPoolingForward(void*, void*, void*, void*, const float* x, void*, void*, float* y) {
+  return y[0] = x[0] + 1, 0;
+}
+int cudnnPoolingBackward(void*, void*, void*, void*, const float* y, void*, const float* dy, void*,
+                         const float* x, void*, void*, float* dx) {
+  return dx[0] = x[0], dx[1] = y[0], dx[2] = dy[0], 0;
+}
