@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numba
@@ -33,6 +34,10 @@ def native(function: Callable[..., None], specialisation: object = None) -> int:
     digest = hashlib.sha256(_fingerprint() + repr(specialisation).encode()).hexdigest()[:20]
     function.__qualname__ = f"{function.__qualname__.split('.')[0]}_{digest}"
     arguments = (types.voidptr, types.int64)[: function.__code__.co_argcount]
-    compiled = numba.cfunc(types.void(*arguments), cache=True, error_model="numpy")(function)
+    cfunc = partial(numba.cfunc, types.void(*arguments), error_model="numpy")
+    try:
+        compiled = cfunc(cache=True)(function)
+    except (RuntimeError, OSError, EOFError, UnpicklingError):  # no folder to write in, or damage
+        compiled = cfunc(cache=False)(function)
     _keep_alive.append(compiled)
     return int(compiled.address)
