@@ -25,7 +25,7 @@ OPERATORS = {each.name: each for each in (Pooling(), AdaptiveAvgPooling2D(), Max
 Reply = Iterator[int | str | bytes]
 
 #: A plan this short is over before an engine thread and its team would have woken up.
-_BRIEF_US = 20
+_BRIEF_US = 16
 
 #: What a plan may be asked to run. Each pass costs planning for every size, and compiling once.
 _PASSES = {

@@ -59,11 +59,11 @@ bool has_foreign_format(const NDArray& array) {
   return array.IsMKLDNNData() && format_of(array).inner == 0;
 }
 
-// malloc maps fresh pages for an array this large, and faulting them in 4 KiB at a time takes
-// longer than pooling does.
+// malloc often maps fresh pages for a large array, and faulting them in 4 KiB at a time takes
+// longer than pooling does. NumPy gives the same advice from the same size.
 void ask_for_huge_pages(void* data, size_t bytes) {
-  constexpr uintptr_t kFreshlyMapped = 32 << 20, kPage = 4096;
-  if (bytes < kFreshlyMapped) return;
+  constexpr uintptr_t kLarge = 4 << 20, kPage = 4096;
+  if (bytes < kLarge) return;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data) & -kPage;
   madvise(reinterpret_cast<void*>(start), bytes, MADV_HUGEPAGE);
 }

@@ -1,5 +1,6 @@
 // The hooks that MXNet calls while it builds a graph, and their installation.
 #include <cstdlib>
+#include <set>
 
 #include "operator.h"
 
@@ -199,6 +200,8 @@ MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name,
                                   const char* const* arguments) {
   using namespace mxpool;
   oracle = python;
+  static std::set<std::string> installed;  // a second time, our own hooks would pass for stock's
+  if (!installed.insert(name).second) return;
   Operator& op =
       *new Operator{name, backward_name, std::string("_backward") + backward_name, {}, {}};
   nnvm::Op& forward = register_or_get(op_registry(), op.name);

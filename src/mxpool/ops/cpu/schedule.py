@@ -79,9 +79,12 @@ class Schedule:
         source_row, target_row = gather.columns.sources * inner, gather.columns.targets * inner
         source_plane = gather.depth.sources * gather.height.sources * source_row
 
+        # Idle members cost as much as busy ones, and carrying a key doubles the work.
+        members = packing.groups * packing.blocks * target().members
+        operations = rows * strategy.cost * members / ceil_div(channels, gather.recipe.lanes)
         microseconds = max(
             gather.traffic / team.BYTES_PER_US,
-            planes * rows * strategy.cost / team.VECTOR_OPS_PER_US,
+            operations * gather.recipe.reducer.sample_parts / team.VECTOR_OPS_PER_US,
         )
         extents = (packing.groups, rows, columns, packing.blocks)
         box = _box(extents, microseconds, TOTAL_CHANNELS // packing.block_channels)
