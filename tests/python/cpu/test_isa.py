@@ -15,12 +15,12 @@ TARGETS = {
 def test_narrower_vectors():
     if "+avx2" not in get_host_cpu_features():
         pytest.skip("the other tests already run at the narrowest width")
-    suite = Path(__file__).with_name("test_arrays.py")
+    suites = [Path(__file__).with_name(f"test_{name}.py") for name in ("arrays", "precision")]
     runs = []
     for name, target in TARGETS.items():
         assert f" {name}\n" in python("-m", "mxpool", "info", **target)
         runs.append(
-            start("-m", "pytest", "-q", "-pno:cacheprovider", suite, OMP_NUM_THREADS=1, **target)
+            start("-m", "pytest", "-q", "-pno:cacheprovider", *suites, OMP_NUM_THREADS=1, **target)
         )
     for run in runs:
         assert " passed" in finish(run)

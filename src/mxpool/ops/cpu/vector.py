@@ -255,7 +255,7 @@ def round_to_even(x: Value) -> Value:
 def permute(index: Value, low: Value, high: Value | None = None) -> Value:
     """Lane `i` takes lane ``index[i]`` of `low`, or of `high` numbered after it.
 
-    An index out of range takes any lane.
+    With `low` alone, indices wrap around. With both, one out of range takes any lane.
     """
     lanes, width = low.lanes, bits(low.element)
     if target().name == "AVX-512" and high is not None:
@@ -274,7 +274,7 @@ def permute(index: Value, low: Value, high: Value | None = None) -> Value:
         moved = each(lambda a, i: call("llvm.x86.avx2.permd", words, a, i), *as_words)
         return each(lambda x: builder().bitcast(x, low.type), moved)
     # SSE has no permute by a register: pick among the broadcasts of each lane.
-    result = low.shuffle([0] * lanes)
+    result, index = low.shuffle([0] * lanes), index & (lanes - 1)
     for lane in range(1, lanes):
         result = where(index == lane, low.shuffle([lane] * lanes), result)
     return result
