@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/python -m mxpool demo
 
 test: .venv/.dev-installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" ci/runtime_functions.sh sanity_check unittest_cpu unittest_gpu
+	PATH="$(CURDIR)/$(BIN):$$PATH" ci/runtime_functions.sh sanity_check unittest_gpu unittest_cpu
 
 # For example: make bench ARGS="kinds --only NHWC"
 bench: .venv/.installed .venv-peers/.installed
