@@ -64,15 +64,16 @@ def _plan(operator: Operator, attributes: Attributes, context: str) -> Reply:
         # Outside NumPy mode, MXNet reports an empty axis as unknown.
         [tuple(0 if n == UNKNOWN else n for n in shape) for shape in _shapes(shapes)],
         [_DTYPES[int(flag)] for flag in dtypes.split()],
-        on_gpu=device == "gpu",
+        gpu=None if device == "cpu" else int(device),
         passes=_PASSES[purpose],
     )
     launches = list(operator.launches(attributes, use))
     times = [launch.microseconds for _, inner, launch in launches if inner == 0]
     yield max(times, default=math.inf) <= _BRIEF_US
-    yield from (operator.failure, len(launches))
+    yield len(launches)
     for pass_, inner, launch in launches:
         yield from (pass_, inner, launch.can_add, launch.max_threads, launch.entry, launch.job)
+        yield from (launch.failure, *launch.release)
 
 
 def _shapes(text: str) -> list[Shape]:

@@ -49,7 +49,8 @@ class Use(NamedTuple):
 
     shapes: list[Shape]
     dtypes: list[str]
-    on_gpu: bool
+    #: The device's number, or None for the CPU.
+    gpu: int | None
     passes: set[Pass]
 
 
@@ -59,8 +60,6 @@ class Operator(ABC):
     doc: str
     inputs: tuple[Argument, ...]
     parameters: tuple[Argument, ...]
-    #: What a status from one of its launches means.
-    failure: str
 
     @abstractmethod
     def describe(self, attributes: Attributes) -> Description: ...
@@ -70,4 +69,7 @@ class Operator(ABC):
 
     @abstractmethod
     def launches(self, attributes: Attributes, use: Use) -> Iterator[tuple[Pass, int, Launch]]:
-        """Each with its pass and its oneDNN format's `inner` (0 for none), best first."""
+        """Each with its pass and the format that it needs (0 for none), best first.
+
+        On the CPU that is a oneDNN format's `inner`, and on a GPU the alignment of every array.
+        """

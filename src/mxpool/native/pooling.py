@@ -38,7 +38,6 @@ Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
 """
     inputs = (("data", "NDArray-or-Symbol", "The array to pool."),)
     parameters: tuple[Argument, ...] = documented(Params)
-    failure = "oneDNN could not run it; unset MXPOOL_BACKEND"
 
     def parse(self, attributes: Attributes) -> Params:
         return Params.parse(attributes)
@@ -73,9 +72,9 @@ Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
 
         params = self.parse(attributes)
         plan = Plan(params, use.shapes[0], dtype_of(use.dtypes[0]))
-        if use.on_gpu:
+        if use.gpu is not None:
             stock.check_runs_on_gpu(plan.dtype, self.new_feature(params))
-        if use.on_gpu or plan.is_empty:
+        if use.gpu is not None or plan.is_empty:
             return
         choice = Choice(plan)
         for pass_ in _distinct(use.passes, plan):

@@ -11,7 +11,7 @@ from ..ops.fields import documented
 from ..ops.launch import Launch
 from ..ops.layout import Shape, layout_of
 from ..ops.plan import Pass
-from ..ops.unpool import BAD_INDEX, UnpoolParams
+from ..ops.unpool import UnpoolParams
 from . import stock
 from .operator import Attributes, Description, Operator, Saved, Use
 
@@ -28,7 +28,6 @@ The rest of the output is 0. An index of -1 is skipped, and the last of equal in
         ("indices", "NDArray-or-Symbol", "int32 flat positions within each plane of the output."),
     )
     parameters = documented(UnpoolParams)
-    failure = BAD_INDEX
 
     def describe(self, attributes: Attributes) -> Description:
         UnpoolParams.parse(attributes)
@@ -47,7 +46,7 @@ The rest of the output is 0. An index of -1 is skipped, and the last of equal in
         )
         if use.dtypes[1] != "int32":
             raise PoolingError(f"indices has dtype {use.dtypes[1]}, but must be int32")
-        if use.on_gpu:
+        if use.gpu is not None:
             stock.check_runs_on_gpu(dtype, "max_unpool")
         result = params.output_shape(*use.shapes)
         if math.prod(result) == 0:

@@ -1,4 +1,4 @@
-"""What a CPU backend hands back: native code that runs with no Python and owns nothing."""
+"""What a backend hands back: native code that runs with no Python."""
 
 from __future__ import annotations
 
@@ -19,6 +19,10 @@ class Launch(NamedTuple):
     microseconds: float
     #: Whether it honours `Call.add`.
     can_add: bool
+    #: What a status from it means.
+    failure: str = ""
+    #: A C function and its argument, or zeros. Whoever keeps the launch calls it when done.
+    release: tuple[int, int] = (0, 0)
 
 
 class Call(ctypes.Structure):
@@ -33,6 +37,7 @@ class Call(ctypes.Structure):
         ("y", ctypes.c_void_p),
         ("argmax", ctypes.c_void_p),
         ("add", ctypes.c_int64),  # add to `result` instead of overwriting it
+        ("stream", ctypes.c_void_p),  # on a GPU
         ("threads", ctypes.c_int64),
         ("status", ctypes.c_int64),  # starts at 0; anything else afterwards is a failure
         ("counters", ctypes.c_int64 * COUNTERS),  # start at 0; threads count off their shares

@@ -37,4 +37,4 @@ def run(launch: Launch, call: Call) -> None:
     else:
         _gomp().GOMP_parallel(launch.entry, call, call.threads, 0)
     if call.status:
-        raise RuntimeError(f"the pooling backend failed with status {call.status}")
+        raise RuntimeError(f"{launch.failure} (status {call.status})")

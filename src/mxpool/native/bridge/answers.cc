@@ -28,7 +28,6 @@ OutputShape::OutputShape(Reply& reply) : shape(reply.number(), -1) {
 
 Plan::Plan(Reply& reply) {
   brief = reply.number();
-  failure = reply.bytes();
   launches.resize(reply.number());
   for (auto& launch : launches) {
     launch.pass = reply.number();
@@ -37,6 +36,10 @@ Plan::Plan(Reply& reply) {
     launch.max_threads = reply.number();
     launch.entry = reinterpret_cast<void (*)(Call*)>(reply.number());
     launch.job = reply.bytes();
+    launch.failure = reply.bytes();
+    const auto release = reinterpret_cast<void (*)(void*)>(reply.number());
+    void* const resource = reinterpret_cast<void*>(reply.number());
+    if (release) launch.resource.reset(resource, release);
   }
 }
 

@@ -72,26 +72,32 @@ struct Call {
   const void *job, *source;
   void* result;
   const void* forward[kArrays];
-  int64_t add, threads, status, counters[65];
+  int64_t add;
+  void* stream;
+  int64_t threads, status, counters[65];
 };
 
 struct Launch {
   int64_t pass;
-  int64_t inner;  // the channels that lie side by side in its arrays; 0 for the array's own layout
+  // The channels that lie side by side in its arrays, or on a GPU their alignment in bytes.
+  // 0 for an array in its own layout, at any address.
+  int64_t inner;
   bool can_add;
   int64_t max_threads;
   void (*entry)(Call*);
   std::string job;
+  std::string failure;             // what a status from it means
+  std::shared_ptr<void> resource;  // released with the last plan that holds it
 };
 
-// What runs for a node on given shapes and dtypes. Nothing, if the data is empty or on a GPU.
+// What runs for a node on given shapes and dtypes. Nothing, if the data is empty, or if
+// stock's GPU code is to run.
 struct Plan {
   static constexpr char kQuestion = 'p';
   explicit Plan(Reply& reply);
   const Launch* find(Pass pass, int64_t inner, bool add) const;
 
   bool brief;
-  std::string failure;  // what a status from a launch means
   std::vector<Launch> launches;
 };
 

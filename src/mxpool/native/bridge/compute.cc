@@ -9,19 +9,6 @@ namespace {
 using mxnet::kAddTo;
 using mxnet::kNullOp;
 
-// The position of a saved array among a gradient's inputs, which start with dy.
-size_t position(const Description& node, int array) {
-  return 1 + __builtin_popcountll(node.saved & ((1 << array) - 1));
-}
-
-void check_arity(const Computation& self, const Description& node, size_t inputs, size_t outputs) {
-  if (self.pass == kTrain ? outputs == node.output_names.size()
-                          : inputs == position(node, kArrays)) {
-    return;
-  }
-  fail(self.op.name + " is part of a graph that was built before `import mxpool`; build it again");
-}
-
 void run(const Launch& launch, Call* call, bool alone) {
   call->job = launch.job.data();
   call->threads = std::min<int64_t>(launch.max_threads, recommended_threads(openmp(), true));
@@ -34,18 +21,13 @@ void run(const Launch& launch, Call* call, bool alone) {
 void compute(const Computation& self, State& state, const Arrays& inputs, const Requests& requests,
              const Arrays& outputs) {
   const Description& node = *state.node;
-  const Plan& plan =
-      self.pass == kTangent && state.second_order ? *state.second_order : *state.plan;
+  const Plan& plan = plan_for(self, state);
   check_arity(self, node, inputs.size(), outputs.size());
-  const auto unwanted = [](mxnet::OpReqType request) { return request == kNullOp; };
-  if (plan.launches.empty() || std::all_of(requests.begin(), requests.end(), unwanted)) return;
+  if (plan.launches.empty() || wants_nothing(requests)) return;
 
-  Pass pass = self.pass;
-  const bool forward = pass == kTrain, add = requests[0] == kAddTo;
+  const Pass pass = pass_for(self, state, requests);
+  const bool forward = self.pass == kTrain, add = requests[0] == kAddTo;
   if (forward) {
-    const bool has_argmax =
-        outputs.size() > 1 && (node.visible_outputs > 1 || requests[1] != kNullOp);
-    if (!has_argmax || !plan.find(kTrain, 0, add)) pass = kInfer;
     state.format = format_of(inputs[0]);
     if (!plan.find(pass, state.format.inner, add)) state.format = {};
   }
@@ -76,10 +58,37 @@ void compute(const Computation& self, State& state, const Arrays& inputs, const 
   run(*launch, &call, state.eager && std::this_thread::get_id() == state.caller);
   buffers.finish();
   plain.finish();
-  if (call.status != 0) fail(self.op.name + ": " + plan.failure);
+  if (call.status != 0) fail(self.op.name + ": " + launch->failure);
 }
 
 }  // namespace
+
+size_t position(const Description& node, int array) {
+  return 1 + __builtin_popcountll(node.saved & ((1 << array) - 1));
+}
+
+void check_arity(const Computation& self, const Description& node, size_t inputs, size_t outputs) {
+  if (self.pass == kTrain ? outputs == node.output_names.size()
+                          : inputs == position(node, kArrays)) {
+    return;
+  }
+  fail(self.op.name + " is part of a graph that was built before `import mxpool`; build it again");
+}
+
+bool wants_nothing(const Requests& requests) {
+  return std::all_of(requests.begin(), requests.end(), [](auto each) { return each == kNullOp; });
+}
+
+const Plan& plan_for(const Computation& self, const State& state) {
+  return self.pass == kTangent && state.second_order ? *state.second_order : *state.plan;
+}
+
+Pass pass_for(const Computation& self, const State& state, const Requests& requests) {
+  if (self.pass != kTrain) return self.pass;
+  const bool has_argmax = state.node->output_names.size() > 1 &&
+                          (state.node->visible_outputs > 1 || requests[1] != kNullOp);
+  return has_argmax && state.plan->find(kTrain, 0, requests[0] == kAddTo) ? kTrain : kInfer;
+}
 
 void compute_on_cpu(const Computation& self, const mxnet::OpStatePtr& handle,
                     const mxnet::OpContext& context, const Arrays& inputs, const Requests& requests,
@@ -98,28 +107,6 @@ void compute_on_cpu_blobs(const Computation& self, const mxnet::OpStatePtr& hand
     return arrays;
   };
   compute_on_cpu(self, handle, context, wrap(inputs), requests, wrap(outputs));
-}
-
-// Stock's code checks stock's own numbers of arrays, and ignores the extra ones that it asks for.
-void compute_on_gpu(const Computation& self, const mxnet::OpStatePtr& handle,
-                    const mxnet::OpContext& context, const Blobs& inputs, const Requests& requests,
-                    const Blobs& outputs) {
-  const Description& node = *handle.get_state<State>().node;
-  const Operator::Stock& stock = self.op.stock;
-  check_arity(self, node, inputs.size(), outputs.size());
-  if (outputs[0].Size() == 0) return;
-  if (self.pass == kTangent) fail(self.op.name + " has no second-order gradient on a GPU");
-  const size_t count = stock.outputs ? stock.outputs(node.stock) : 1;
-  if (self.pass == kTrain) {
-    return stock.gpu_forward(node.stock, context, inputs, Requests(count, requests[0]),
-                             Blobs(count, outputs[0]));
-  }
-  Blobs given(stock.backward_inputs ? count : 1, inputs[0]);
-  if (stock.backward_inputs) {  // a gradient per output, x, and the outputs
-    given.push_back(inputs[position(node, kX)]);
-    given.insert(given.end(), count, inputs[position(node, kY)]);
-  }
-  stock.gpu_backward(node.stock, context, given, requests, outputs);
 }
 
 }  // namespace mxpool

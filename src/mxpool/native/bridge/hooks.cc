@@ -111,7 +111,8 @@ mxnet::OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet
                                const ShapeVector& shapes, const Ints& dtypes) {
   std::string use = to_text(shapes) + ';';
   for (const int dtype : dtypes) (use += std::to_string(dtype)) += ' ';
-  use += context.dev_mask() == mshadow::cpu::kDevMask ? ";cpu;" : ";gpu;";
+  const bool on_cpu = context.dev_mask() == mshadow::cpu::kDevMask;
+  use += ';' + (on_cpu ? "cpu" : std::to_string(context.dev_id)) + ';';
   if (const char* backend = std::getenv("MXPOOL_BACKEND")) use += backend;
   const auto plan = ask<Plan>(op.name, attrs.dict, purpose(attrs) + (';' + use));
   last_state_is_eager = plan->brief && is_imperative(attrs);

@@ -48,6 +48,14 @@ struct Computation {
   Pass pass;  // kTrain stands for both forward passes
 };
 
+// The position of a saved array among a gradient's inputs, which start with dy.
+size_t position(const Description& node, int array);
+void check_arity(const Computation&, const Description& node, size_t inputs, size_t outputs);
+bool wants_nothing(const Requests&);
+const Plan& plan_for(const Computation&, const State&);
+// A forward pass is kInfer unless its argmax is wanted.
+Pass pass_for(const Computation&, const State&, const Requests&);
+
 void compute_on_cpu(const Computation&, const mxnet::OpStatePtr&, const mxnet::OpContext&,
                     const Arrays& inputs, const Requests&, const Arrays& outputs);
 // For sparse inputs, which MXNet first makes dense.

@@ -17,6 +17,7 @@ from numba.core import cgutils
 from ..dtypes import DType
 from ..launch import WORD, Launch
 from ..layout import Layout, Shape
+from ..unpool import BAD_INDEX
 from ..windows import ceil_div
 from . import memory, team
 from . import vector as v
@@ -142,4 +143,4 @@ def launch(layout: Layout, shape: Shape, result: Shape, dtype: DType, backward: 
     boxes = ceil_div(planes, box_planes) * ceil_div(channels, box_channels)
     sizes = (planes, channels, pooled, unpooled, box_planes, box_channels)
     job = struct.pack("8q", *_Job(_compiled(dtype, backward), boxes, *sizes))
-    return team.launch(job, boxes, microseconds, can_add=backward)
+    return team.launch(job, boxes, microseconds, can_add=backward)._replace(failure=BAD_INDEX)

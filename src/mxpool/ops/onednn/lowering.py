@@ -9,9 +9,9 @@ from ..cpu.strategy import MAX_CHAIN
 from ..launch import Launch
 from ..layout import Shape
 from ..plan import Pass, Plan
+from ..program import Program, Slot
 from ..windows import Windows
 from . import library as dnnl
-from .program import Program, Slot
 
 
 class Inexact(Exception):
@@ -66,7 +66,8 @@ class Lowering:
         return pass_ is not Pass.BACKWARD or all(w and w.span <= w.stride for w in windows)
 
     def launch(self, pass_: Pass, inner: int) -> Launch:
-        program, engine = Program(), dnnl.engine()
+        program = Program(dnnl.function, "oneDNN could not run it; unset MXPOOL_BACKEND")
+        engine = dnnl.engine()
         x, y = (self._tensor(program, s, inner) for s in (self.plan.shape, self.plan.output_shape))
         pooling = (self.algorithm, x, y, *self.descriptor)
         backward = pass_ is Pass.BACKWARD
