@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from functools import cached_property
 
-from .cpu.geometry import Geometry, axes_of
 from .cpu.isa import target
 from .cpu.schedule import Schedule
 from .errors import PoolingError
+from .geometry import Geometry, axes_of
 from .launch import Launch
 from .onednn.lowering import Inexact, Lowering
 from .plan import Pass, Plan

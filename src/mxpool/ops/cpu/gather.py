@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from ..geometry import Geometry, Taps, outer, with_long_rows
 from ..plan import Pass, Plan
-from .geometry import Geometry, Taps, outer, with_long_rows
 from .reducers import reducer_for
 from .site import Recipe
 

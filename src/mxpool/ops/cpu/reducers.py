@@ -11,10 +11,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from ..geometry import Axis
 from ..params import Params
 from ..plan import Pass
 from . import vector as v
-from .geometry import Axis
 from .powers import power, root
 from .site import Site
 from .vector import Value, where

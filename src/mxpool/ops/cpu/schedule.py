@@ -6,13 +6,13 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+from ..geometry import Geometry
 from ..launch import Launch
 from ..plan import Pass, Plan
 from ..windows import ceil_div
 from . import kernels, team
 from .compiler import native
 from .gather import Gather
-from .geometry import Geometry
 from .isa import target
 from .job import Job
 from .places import Box

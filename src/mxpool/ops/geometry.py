@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..plan import Plan
-from ..windows import Table
+from .plan import Plan
+from .windows import Table
 
 #: Backward, rows shorter than this are joined under a global window, to fill the vectors.
 _SHORT_ROW = 64
