@@ -12,7 +12,7 @@ from ..ops.launch import Launch
 from ..ops.layout import Shape
 from ..ops.params import Params
 from ..ops.plan import Pass, Plan
-from . import loader, stock
+from . import gpu, stock
 from .operator import Argument, Attributes, Description, Operator, Saved, Use
 
 #: The channel blocks of oneDNN's formats on AVX-512, and on AVX2 and SSE.
@@ -50,7 +50,7 @@ Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
         kernel_rank = len(spelling.entries(attributes.get("kernel", "()")))
         description = Description(
             needed=Saved.X | Saved.Y if params.power else Saved(0),
-            needed_by_stock=Saved.X | Saved.Y if loader.has_cuda() else Saved(0),
+            needed_by_stock=Saved.X | Saved.Y if gpu.uses_stock() else Saved(0),
             quantizable=stock.can_quantize(params, set(attributes), kernel_rank),
             twice_differentiable=not params.power,
             stand_in=stock.stand_in(params, kernel_rank),
@@ -68,15 +68,22 @@ Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
         return self.parse(attributes).output_shape(shapes[0])
 
     def launches(self, attributes: Attributes, use: Use) -> Iterator[tuple[Pass, int, Launch]]:
-        from ..ops.backends import Choice  # Numba is slow to import, so not before it is needed
+        from ..ops import backends  # Numba is slow to import, so not before it is needed
 
         params = self.parse(attributes)
         plan = Plan(params, use.shapes[0], dtype_of(use.dtypes[0]))
-        if use.gpu is not None:
+        if use.gpu is not None and gpu.uses_stock():
             stock.check_runs_on_gpu(plan.dtype, self.new_feature(params))
-        if use.gpu is not None or plan.is_empty:
             return
-        choice = Choice(plan)
+        if plan.is_empty:
+            return
+        if use.gpu is not None:
+            gpu.check(use.gpu)
+            for pass_ in _distinct(use.passes, plan):
+                for alignment, launch in backends.gpu_launches(plan, pass_, use.gpu):
+                    yield pass_, alignment, launch
+            return
+        choice = backends.Choice(plan)
         for pass_ in _distinct(use.passes, plan):
             for inner in (0, *_onednn_formats(plan)):
                 for launch in choice.launches(pass_, inner or plan.layout.inner(plan.shape)):

@@ -70,7 +70,4 @@ def check_runs_on_gpu(dtype: DType, feature: str | None) -> None:
     if dtype.name not in ("float16", "float32", "float64"):
         feature = f"dtype {dtype.name}"
     if feature:
-        raise PoolingError(
-            f"{feature} works on the CPU only, because a GPU runs stock MXNet's pooling; "
-            "move the data with as_in_context(mx.cpu())"
-        )
+        raise PoolingError(f"{feature} needs CuPy on a GPU; install mxpool with the extra [cu112]")

@@ -6,13 +6,12 @@ import math
 from collections.abc import Iterator
 
 from ..ops.dtypes import dtype_of
-from ..ops.errors import PoolingError
 from ..ops.fields import documented
 from ..ops.launch import Launch
-from ..ops.layout import Shape, layout_of
+from ..ops.layout import Shape
 from ..ops.plan import Pass
-from ..ops.unpool import UnpoolParams
-from . import stock
+from ..ops.unpool import UnpoolParams, UnpoolPlan
+from . import gpu, stock
 from .operator import Attributes, Description, Operator, Saved, Use
 
 
@@ -37,21 +36,16 @@ The rest of the output is 0. An index of -1 is skipped, and the last of equal in
         return UnpoolParams.parse(attributes).output_shape(*shapes)
 
     def launches(self, attributes: Attributes, use: Use) -> Iterator[tuple[Pass, int, Launch]]:
-        from ..ops.cpu.unpool import launch
+        from ..ops.backends import unpooling_launch
 
-        params, shape, dtype = (
-            UnpoolParams.parse(attributes),
-            use.shapes[0],
-            dtype_of(use.dtypes[0]),
-        )
-        if use.dtypes[1] != "int32":
-            raise PoolingError(f"indices has dtype {use.dtypes[1]}, but must be int32")
+        params, dtype = UnpoolParams.parse(attributes), dtype_of(use.dtypes[0])
+        plan = UnpoolPlan.of(params, use.shapes, dtype, use.dtypes[1])
         if use.gpu is not None:
-            stock.check_runs_on_gpu(dtype, "max_unpool")
-        result = params.output_shape(*use.shapes)
-        if math.prod(result) == 0:
+            if gpu.uses_stock():
+                stock.check_runs_on_gpu(dtype, "max_unpool")
+            gpu.check(use.gpu)
+        if math.prod(plan.output_shape) == 0:
             return
-        layout = layout_of(shape, params.layout)
-        yield Pass.INFER, 0, launch(layout, shape, result, dtype, backward=False)
+        yield Pass.INFER, 0, unpooling_launch(plan, False, use.gpu)
         if Pass.BACKWARD in use.passes and not dtype.is_integer:
-            yield Pass.BACKWARD, 0, launch(layout, shape, result, dtype, backward=True)
+            yield Pass.BACKWARD, 0, unpooling_launch(plan, True, use.gpu)

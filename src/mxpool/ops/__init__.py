@@ -1,6 +1,14 @@
 """What pooling is and how it runs. Nothing here imports MXNet."""
 
-from .arrays import explain, pool, pool_grad, pool_vjp
+from .arrays import explain, max_unpool, max_unpool_vjp, pool, pool_grad, pool_vjp
 from .errors import PoolingError
 
-__all__ = ["PoolingError", "explain", "pool", "pool_grad", "pool_vjp"]
+__all__ = [
+    "PoolingError",
+    "explain",
+    "max_unpool",
+    "max_unpool_vjp",
+    "pool",
+    "pool_grad",
+    "pool_vjp",
+]

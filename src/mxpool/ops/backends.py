@@ -1,17 +1,24 @@
-"""Which CPU backend runs a plan. Importing this module imports Numba."""
+"""Which backend runs a plan. Importing this module imports Numba."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from functools import cached_property
 
+from .cpu import unpool as cpu_unpool
 from .cpu.isa import target
 from .cpu.schedule import Schedule
+from .cuda import device
+from .cuda import schedule as cuda
+from .cuda import unpool as cuda_unpool
+from .cuda.view import VECTOR_BYTES, View
 from .errors import PoolingError
 from .geometry import Geometry, axes_of
 from .launch import Launch
 from .onednn.lowering import Inexact, Lowering
 from .plan import Pass, Plan
+from .unpool import UnpoolPlan
 
 BACKENDS = ("numba", "onednn")
 _DEFAULT = "the default, because over real networks' layers oneDNN is at best level with it"
@@ -25,7 +32,7 @@ def preference() -> str | None:
 
 
 class Choice:
-    """The backend for a plan, and the reason for it."""
+    """The CPU backend for a plan, and the reason for it."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -68,3 +75,22 @@ class Choice:
     @cached_property
     def _geometry(self) -> Geometry:
         return axes_of(self.plan)
+
+
+def gpu_launch(plan: Plan, pass_: Pass, gpu: int, aligned: bool, may_add: bool = False) -> Launch:
+    return cuda.Schedule(View(plan, pass_, aligned), may_add).launch(device.gpu(gpu))
+
+
+def gpu_launches(plan: Plan, pass_: Pass, gpu: int) -> Iterator[tuple[int, Launch]]:
+    """Best first, each with the alignment that it needs. The last one takes any call."""
+    alignment = VECTOR_BYTES if View(plan, pass_, aligned=True).lanes > 1 else 0
+    yield alignment, gpu_launch(plan, pass_, gpu, aligned=True)
+    if alignment and pass_ is Pass.BACKWARD:
+        yield alignment, gpu_launch(plan, pass_, gpu, aligned=True, may_add=True)
+    yield 0, gpu_launch(plan, pass_, gpu, aligned=False, may_add=True)
+
+
+def unpooling_launch(plan: UnpoolPlan, backward: bool, gpu: int | None) -> Launch:
+    if gpu is None:
+        return cpu_unpool.launch(*plan, backward)
+    return cuda_unpool.launch(device.gpu(gpu), plan, backward)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .plan import Plan
-from .windows import Table
+from .windows import Table, Windows
 
 #: Backward, rows shorter than this are joined under a global window, to fill the vectors.
 _SHORT_ROW = 64
@@ -67,6 +67,8 @@ class Axis:
     #: Within a window, keys ascend in row-major order and differ by less than the window's volume,
     #: so the low byte of a winner's key names it in a window of up to 256 positions.
     key_parts: tuple[range, ...]
+    #: The table that `taps` is the part in the data of. A joined axis has none.
+    windows: Windows | None = None
 
     @property
     def key(self) -> Table:
@@ -118,9 +120,8 @@ def axes_of(plan: Plan) -> Geometry:
     for windows in reversed(plan.windows):
         first, count = windows.in_data()
         taps = Taps(first, count, windows.step, windows.length)
-        axes.insert(
-            0, Axis(taps, plan.divisors(windows), (range(0, windows.length * weight, weight),))
-        )
+        keys = range(0, windows.length * weight, weight)
+        axes.insert(0, Axis(taps, plan.divisors(windows), (keys,), windows))
         weight *= windows.length if plan.params.return_indices else axes[0].key_span
     axes[0] = replace(axes[0], divisor=axes[0].divisor * (plan.params.divisor or 1))
     before, after = [], []

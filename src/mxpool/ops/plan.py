@@ -46,10 +46,6 @@ class Plan:
     def is_empty(self) -> bool:
         return math.prod(self.shape) == 0
 
-    def check_differentiable(self) -> None:
-        if self.dtype.is_integer:
-            raise PoolingError(f"data has dtype {self.dtype.name}, but only floats have gradients")
-
     def outer(self, inner: int) -> int:
         """The `outer` of the view ``(outer, spatial..., inner)``."""
         return self.shape[0] * self.channels // inner

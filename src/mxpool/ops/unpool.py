@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from .dtypes import DType
 from .errors import PoolingError
 from .fields import layout_parameter, read_all, sizes
 from .layout import Layout, Shape, layout_of
@@ -59,3 +60,21 @@ class UnpoolParams:
                 raise PoolingError(f"pad is {self.pad}, which leaves no output; give output_size")
             result.append(UNKNOWN if n == UNKNOWN else (n - 1) * s + k - 2 * p)
         return tuple(result)
+
+
+class UnpoolPlan(NamedTuple):
+    """One unpooling of one shape and dtype."""
+
+    layout: Layout
+    shape: Shape
+    output_shape: Shape
+    dtype: DType
+
+    @classmethod
+    def of(
+        cls, params: UnpoolParams, shapes: list[Shape], dtype: DType, indices_dtype: str
+    ) -> UnpoolPlan:
+        if indices_dtype != "int32":
+            raise PoolingError(f"indices has dtype {indices_dtype}, but must be int32")
+        output_shape = params.output_shape(*shapes)
+        return cls(layout_of(shapes[0], params.layout), shapes[0], output_shape, dtype)

@@ -1,24 +1,9 @@
-"""Small inputs with their right values. Those with a `stock` field are ones that stock gets wrong.
-
-Non-finite values are strings, and {"runs": [[count, value], ...]} abbreviates a long array. `input`
-says that the array is a view, made before (`*_view`) or inside (`recorded_*`) autograd.record.
-"""
-
-import json
-from pathlib import Path
+"""Runs the cases of `case_data` through MXNet."""
 
 import mxnet as mx
-import numpy as np
 from arrays import assert_close
+from case_data import array_of
 from driving import attach_ones, ndarray
-
-CASES = json.loads((Path(__file__).parent / "cases.json").read_text())
-
-
-def _array(values, shape):
-    if isinstance(values, dict):
-        values = np.repeat(*zip(*((value, count) for count, value in values["runs"]), strict=True))
-    return np.array(values, np.float64).reshape(shape)
 
 
 def uses_numpy_shapes(case):
@@ -26,7 +11,7 @@ def uses_numpy_shapes(case):
 
 
 def data_of(case):
-    return ndarray(_array(case["data"], case["shape"]), case["dtype"])
+    return ndarray(array_of(case["data"], case["shape"]), case["dtype"])
 
 
 def call(case, x, F=mx.nd):
@@ -46,8 +31,8 @@ def check(case, pool):
     attach_ones(x, case["grad_req"], case["dtype"])
     with mx.autograd.record(train_mode=case.get("train_mode", True)):
         y = pool(x[1:] if kind == "recorded_slice" else x)
-    dy = ndarray(_array(case["out_grad"], case["out_shape"]), case["dtype"])
+    dy = ndarray(array_of(case["out_grad"], case["out_shape"]), case["dtype"])
     y.backward(dy, train_mode=case.get("train_mode", True))
     gradient = x.grad[1:] if kind == "recorded_slice" else x.grad
-    assert_close(y, _array(case["expected_out"], case["out_shape"]), case["dtype"])
-    assert_close(gradient, _array(case["expected_grad"], case["shape"]), case["dtype"])
+    assert_close(y, array_of(case["expected_out"], case["out_shape"]), case["dtype"])
+    assert_close(gradient, array_of(case["expected_grad"], case["shape"]), case["dtype"])

@@ -1,7 +1,8 @@
 import mxnet as mx
 import pytest
+from case_data import CASES
 from driving import Layer
-from known_cases import CASES, call, check, data_of, uses_numpy_shapes
+from known_cases import call, check, data_of, uses_numpy_shapes
 
 import mxpool  # noqa: F401
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from arrays import assert_close, sample
+from arrays import assert_close, numbers, sample, stored
 from processes import script
 from reference import Reference
 
@@ -130,3 +130,39 @@ def test_results_are_bitwise_the_same_at_any_thread_count(backend):
             print(hashlib.sha1(y.tobytes() + pull_back(y).tobytes()).hexdigest())
     """
     assert len({script(source, OMP_NUM_THREADS=threads) for threads in (1, 2, 5)}) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_value_survives(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(stored([0], dtype).dtype).reshape(1, 1, -1)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(numbers(ops.pool(x, kernel=1)), numbers(x))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_results_round_to_nearest_even(dtype):
+    bits = np.arange(0x7BFF, dtype=np.uint16)
+    neighbours = np.stack([bits, bits + 1], axis=-1).view(stored([0], dtype).dtype)
+    halfway = ops.pool(neighbours[None], kernel=2, pool_type="avg").view(np.uint16).ravel()
+    np.testing.assert_array_equal(halfway, bits + bits % 2)
+
+
+def test_float16_sums_overflow_to_infinity():
+    x = np.array([[[65504, 15, 65504, 16, -65504, -65504]]], np.float16)
+    assert ops.pool(x, kernel=2, stride=2, pool_type="sum").tolist() == [[[65504, np.inf, -np.inf]]]
+
+
+@pytest.mark.parametrize("pool_type", ["max", "sum", "avg"])
+def test_subnormal_values_are_kept(pool_type):
+    tiny = np.finfo(np.float32).smallest_subnormal
+    x = np.array([[[2, 6, -4, -2, 0, 2]]], np.float64) * float(tiny)
+    params = {"kernel": (2,), "stride": (2,), "pool_type": pool_type}
+    y, pull_back = ops.pool_vjp(x.astype(np.float32), **params)
+    reference, dy = Reference(x, params), x[..., :3]
+    np.testing.assert_array_equal(y, reference.y)
+    np.testing.assert_array_equal(pull_back(dy), reference.gradient(dy))
+
+
+def test_the_average_of_ones_is_one():
+    for size in range(1, 100):
+        assert ops.pool(np.ones((1, 1, size), np.float32), pool_type="avg", output_size=1) == 1

@@ -1,14 +1,13 @@
 """On a GPU, whatever stock can do goes to stock's code."""
 
-import mxnet as mx
 import numpy as np
 import pytest
 from arrays import LAYOUTS, shape_in
 from common import with_seed
-from mxnet.test_utils import check_consistency
 
 import mxpool  # noqa: F401
 
+mx = pytest.importorskip("mxnet")
 pytestmark = pytest.mark.skipif(mx.context.num_gpus() == 0, reason="MXNet sees no GPU")
 
 
@@ -32,4 +31,4 @@ def test_cpu_and_gpu_agree(layout, pool_type, global_pool):
         for ctx in (mx.cpu(), mx.gpu())
         for dtype in (np.float64, np.float32)
     ]
-    check_consistency(graph, contexts)
+    mx.test_utils.check_consistency(graph, contexts)

@@ -1,0 +1,1 @@
+"""The GPU backend: CUDA C++ templates in `kernels/`, and the Python that specialises them."""

@@ -1,0 +1,69 @@
+"""One pass of a plan, as planes of sources and targets with channels side by side."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+from ..cpu import reducers
+from ..geometry import Taps, axes_of, with_long_rows
+from ..plan import Pass, Plan
+from ..windows import Sliding
+
+VECTOR_BYTES = 16
+
+
+class View:
+    def __init__(self, plan: Plan, pass_: Pass, aligned: bool) -> None:
+        """`aligned` says that every array starts at a multiple of VECTOR_BYTES."""
+        geometry, channels = axes_of(plan), plan.layout.inner(plan.shape)
+        self.dtype, self.backward = plan.dtype, pass_ is Pass.BACKWARD
+        self.reducer = reducers.reducer_for(plan.params, pass_)
+        self.argmax_dtype: str | None = getattr(self.reducer, "argmax_dtype", None)
+        self.planes = plan.outer(channels) * geometry.leading
+        self.inner = channels * geometry.trailing
+        self.lanes = math.gcd(self.inner, VECTOR_BYTES // plan.dtype.itemsize) if aligned else 1
+        self.vectors = self.inner // self.lanes
+        self.axes = geometry.axes if self.backward else with_long_rows(geometry.axes, False)
+        inputs = [axis.taps.sources for axis in self.axes]
+        outputs = [axis.taps.targets for axis in self.axes]
+        self.sources, self.targets = (outputs, inputs) if self.backward else (inputs, outputs)
+        self.source_plane, self.target_plane = (
+            math.prod(lengths) * self.inner for lengths in (self.sources, self.targets)
+        )
+
+    @cached_property
+    def taps(self) -> list[Taps]:
+        return [axis.taps.transposed() if self.backward else axis.taps for axis in self.axes]
+
+    @cached_property
+    def sliding(self) -> list[Sliding] | None:
+        """Each axis's window, if they all slide."""
+        windows = [axis.windows and axis.windows.as_sliding() for axis in self.axes]
+        slide = all(windows) and not all(axis.is_global for axis in self.axes)
+        return [window for window in windows if window] if slide else None
+
+    @property
+    def reads_saved(self) -> bool:
+        return isinstance(self.reducer, reducers.L2Gradient | reducers.LpGradient)
+
+    @property
+    def element_bytes(self) -> tuple[int, int]:
+        """What the arrays together hold for one source, and for one target."""
+        data = self.dtype.itemsize * (1 + self.reads_saved)
+        key = {None: 0, "uint8": 1, "int32": 4}[self.argmax_dtype]
+        return (data + key, data) if self.backward else (data, data + key)
+
+    @property
+    def plane_bytes(self) -> int:
+        source, target = self.element_bytes
+        return self.source_plane * source + self.target_plane * target
+
+    @cached_property
+    def divisor(self) -> int | None:
+        """What every output divides by, unless that varies."""
+        if not isinstance(self.reducer, reducers.Average | reducers.AverageGradient):
+            return 1
+        if any((axis.divisor != axis.divisor[0]).any() for axis in self.axes):
+            return None
+        return math.prod(int(axis.divisor[0]) for axis in self.axes)

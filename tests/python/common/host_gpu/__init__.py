@@ -1,0 +1,67 @@
+"""A "GPU" that runs the kernels' own source on the host, behind a stand-in for the CUDA driver."""
+
+import ctypes
+import itertools
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+from mxpool.ops.cuda import device, recipe
+
+HERE = Path(__file__).parent
+_NAMES = itertools.count()
+_FLAGS = ("-shared", "-fPIC", "-pipe")
+#: A misaligned vector is a trap, as on a GPU.
+_CXX = ("g++", "-std=c++17", "-mf16c", "-fno-strict-aliasing", "-Wno-unknown-pragmas", *_FLAGS)
+_CXX += ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
+_CALLER = """
+template <class Job> void call(void (*kernel)(Arrays, Job), void** arguments) {
+  kernel(*static_cast<Arrays*>(arguments[0]), *static_cast<Job*>(arguments[1]));
+}
+"""
+
+
+@cache
+def _folder():
+    return tempfile.TemporaryDirectory()
+
+
+def _build(*command, source=None):
+    path = f"{_folder().name}/{next(_NAMES)}.so"
+    done = subprocess.run([*command, "-o", path], input=source, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr[:4000]
+    return path
+
+
+@cache
+def driver():
+    return ctypes.CDLL(_build("gcc", "-O1", *_FLAGS, HERE / "driver.c"), ctypes.RTLD_GLOBAL)
+
+
+def counter(name, kind=ctypes.c_int):
+    return kind.in_dll(driver(), name).value
+
+
+class HostGpu(device.Gpu):
+    def __init__(self, number):
+        super().__init__(number, driver()._name)
+
+    def compile(self, specialisation):
+        return compiled(specialisation)
+
+
+@cache
+def compiled(specialisation):
+    entry = f'extern "C" void entry(void** arguments) {{ call({recipe.KERNEL}, arguments); }}'
+    source = recipe.templates(HERE / "device.h") + specialisation + _CALLER + entry
+    driver()
+    library = ctypes.CDLL(
+        _build(*_CXX, "-Wl,-Bsymbolic", "-fno-gnu-unique", "-xc++", "-", source=source)
+    )
+    return SimpleNamespace(ptr=ctypes.cast(library.entry, ctypes.c_void_p).value)
+
+
+#: Takes the place of `device.gpu`.
+gpu = cache(HostGpu)

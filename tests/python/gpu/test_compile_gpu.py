@@ -1,0 +1,51 @@
+"""The kernels compile for real GPUs, which takes no GPU."""
+
+import re
+
+import nvrtc
+import pytest
+from gpu_layers import LAYERS
+from passes import passes_of, plan_of
+
+from mxpool.ops.cuda import recipe, unpool
+from mxpool.ops.cuda.schedule import Schedule
+from mxpool.ops.cuda.view import View
+from mxpool.ops.dtypes import DTYPES
+
+pytestmark = [
+    pytest.mark.skipif(not nvrtc.library(), reason="NVRTC's wheel is not installed"),
+    pytest.mark.parametrize("architecture", ["sm_70", "sm_80", "sm_90"]),
+]
+_WIDE_LOAD = re.compile(r"ld\.global[.a-z]*\.(v4\.[ubf]32|v2\.[ubf]64)|cp\.async\.cg.*, 16;")
+
+
+def compiled(architecture, specialisation):
+    ptx, code = nvrtc.compile_for(architecture, recipe.templates() + specialisation)
+    assert code.startswith(b"\x7fELF")
+    assert not re.search(r"\b(atom|red)\.", ptx)
+    return ptx
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bands",
+        "few_channels",
+        "vectors",
+        "byte_vectors",
+        "staged_along",
+        "direct_along",
+        "vector_runs",
+        "upsampling",
+    ],
+)
+def test_pooling_loads_16_bytes_at_a_time(name, architecture):
+    for pass_ in passes_of(LAYERS[name], tangent=False)[-2:]:
+        schedule = Schedule(View(plan_of(LAYERS[name]), pass_, aligned=True))
+        ptx = compiled(architecture, schedule.recipe.source())
+        assert _WIDE_LOAD.search(ptx) or (name == "direct_along" and schedule.view.backward)
+
+
+@pytest.mark.parametrize("function", ["check_indices", "unpool", "unpool_gradient"])
+def test_unpooling(function, architecture):
+    assert "st.global" in compiled(architecture, unpool.source(function, DTYPES["float16"]))
