@@ -10,19 +10,19 @@ import math
 import struct
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 from ..ops.errors import PoolingError
-from ..ops.layout import Shape
-from ..ops.params import UNKNOWN
 from ..ops.plan import Pass
+from . import layer_answers
+from .layers import LAYERS
 from .operator import Attributes, Operator, Use, visible
 from .pooling import AdaptiveAvgPooling2D, Pooling
+from .replies import DTYPES, Reply, counted, launch_fields, read_shapes, read_use, stand_in
 from .unpooling import MaxUnpool
 
 OPERATORS = {each.name: each for each in (Pooling(), AdaptiveAvgPooling2D(), MaxUnpool())}
-
-Reply = Iterator[int | str | bytes]
 
 #: A plan this short is over before an engine thread and its team would have woken up.
 _BRIEF_US = 16
@@ -35,49 +35,41 @@ _PASSES = {
     "second order": {Pass.TANGENT},
 }
 
-#: By MXNet's type flag.
-_DTYPES = (
-    *("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"),
-    *("int16", "uint16", "uint32", "uint64", "bfloat16"),
-)
-
 
 def _describe(operator: Operator, attributes: Attributes, _: str) -> Reply:
     node = operator.describe(attributes)
-    yield len(node.outputs)
-    yield from node.outputs
+    yield from counted(node.outputs)
     yield node.visible_outputs
-    yield from (_DTYPES.index(node.argmax_dtype), node.needed | node.needed_by_stock, node.needed)
-    yield from (node.quantizable, node.twice_differentiable, len(node.stand_in))
-    for name, value in node.stand_in.items():
-        yield from (name, str(value))
+    yield from (DTYPES.index(node.argmax_dtype), node.needed | node.needed_by_stock, node.needed)
+    yield from (node.quantizable, node.twice_differentiable)
+    yield from stand_in(node.stand_in)
 
 
 def _output_shape(operator: Operator, attributes: Attributes, context: str) -> Reply:
-    shape = operator.output_shape(attributes, _shapes(context))
-    yield from (len(shape), *shape)
+    yield from counted(operator.output_shape(attributes, read_shapes(context)))
 
 
 def _plan(operator: Operator, attributes: Attributes, context: str) -> Reply:
-    purpose, shapes, dtypes, device, _ = context.split(";", 4)
-    use = Use(
-        # Outside NumPy mode, MXNet reports an empty axis as unknown.
-        [tuple(0 if n == UNKNOWN else n for n in shape) for shape in _shapes(shapes)],
-        [_DTYPES[int(flag)] for flag in dtypes.split()],
-        gpu=None if device == "cpu" else int(device),
-        passes=_PASSES[purpose],
-    )
+    purpose, shapes, dtypes, gpu, _ = read_use(context)
+    use = Use(shapes, dtypes, gpu, _PASSES[purpose])
     launches = list(operator.launches(attributes, use))
     times = [launch.microseconds for _, inner, launch in launches if inner == 0]
     yield max(times, default=math.inf) <= _BRIEF_US
     yield len(launches)
     for pass_, inner, launch in launches:
-        yield from (pass_, inner, launch.can_add, launch.max_threads, launch.entry, launch.job)
-        yield from (launch.failure, *launch.release)
+        yield from (pass_, inner, *launch_fields(launch))
 
 
-def _shapes(text: str) -> list[Shape]:
-    return [tuple(map(int, shape.split())) for shape in text.split(",")[:-1]]
+#: By the letter that starts a question: who it is about, and what answers it.
+_QUESTIONS: dict[str, tuple[dict[str, Any], Callable[[Any, Attributes, str], Reply]]] = {
+    "d": (OPERATORS, _describe),
+    "s": (OPERATORS, _output_shape),
+    "p": (OPERATORS, _plan),
+    "D": (LAYERS, layer_answers.signature),
+    "S": (LAYERS, layer_answers.shapes),
+    "T": (LAYERS, layer_answers.dtypes),
+    "P": (LAYERS, layer_answers.routines),
+}
 
 
 def _encode(item: int | str | bytes) -> bytes:
@@ -91,9 +83,9 @@ def _answer(question: bytes) -> list[int | str | bytes]:
     """An error message, or an empty one and the answer."""
     kind, name, context, *pairs = question.decode(errors="replace").split("\0")
     attributes = visible(dict(zip(pairs[::2], pairs[1::2], strict=True)))
-    reply = {"d": _describe, "s": _output_shape, "p": _plan}[kind]
+    subjects, reply = _QUESTIONS[kind]
     try:
-        return ["", *reply(OPERATORS[name], attributes, context)]
+        return ["", *reply(subjects[name], attributes, context)]
     except PoolingError as error:
         return [f"MXNetError: {name}: {error}"]
     except KeyboardInterrupt:

@@ -8,8 +8,9 @@ import sys
 
 import mxnet as mx
 
+from ..ops.fields import documented
 from . import answers, invoke, loader
-from .operator import Operator
+from .layers import LAYERS
 
 
 def install(mxnet_was_in_use: bool) -> None:
@@ -19,16 +20,29 @@ def install(mxnet_was_in_use: bool) -> None:
         _forget_compiled_graphs()
     mx.base.register_error("KeyboardInterrupt", KeyboardInterrupt)
     for operator in answers.OPERATORS.values():
-        words = [word.encode() for entry in operator.inputs + operator.parameters for word in entry]
         bridge.mxpool_install(
             answers.oracle,
             operator.name.encode(),
             operator.backward_name.encode(),
             operator.doc.encode(),
             len(operator.inputs),
-            (ctypes.c_char_p * (len(words) + 1))(*words),
+            _strings(*operator.inputs, *operator.parameters),
         )
-        _refresh_functions(operator)
+        _refresh_functions(operator.name, has_shortcut=len(operator.inputs) == 1)
+    for layer in LAYERS.values():
+        arguments = _strings(*layer.inputs, *documented(layer.params))
+        name, doc = layer.name.encode(), layer.doc.encode()
+        bridge.mxpool_install_layer(name, doc, arguments, _strings(layer.takes_over))
+        if not layer.takes_over:
+            _refresh_functions(layer.name, has_shortcut=False)
+    if not bridge.mxpool_guard_stock_passes():
+        raise ImportError("mxpool could not keep MXNet's fusion pass off channels-last graphs")
+
+
+def _strings(*groups: tuple[str, ...]) -> ctypes.Array[ctypes.c_char_p]:
+    """One null-terminated array."""
+    words = [word.encode() for group in groups for word in group]
+    return (ctypes.c_char_p * (len(words) + 1))(*words)
 
 
 def _forget_compiled_graphs() -> None:
@@ -38,19 +52,19 @@ def _forget_compiled_graphs() -> None:
             candidate._cached_op = None
 
 
-def _refresh_functions(operator: Operator) -> None:
+def _refresh_functions(operator: str, has_shortcut: bool) -> None:
     """Give MXNet's generated functions the new signature and documentation."""
     for kind, make in (
         ("ndarray", mx.nd.register._make_ndarray_function),
         ("symbol", mx.sym.register._make_symbol_function),
     ):
-        for registered, name, modules in _exports(operator.name, kind):
+        for registered, name, modules in _exports(operator, kind):
             handle = ctypes.c_void_p()
             mx.base.check_call(
                 mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle))
             )
             function = make(handle, registered, name)
-            if kind == "ndarray" and len(operator.inputs) == 1:
+            if kind == "ndarray" and has_shortcut:
                 array = mx.np.ndarray if registered.startswith("_npx_") else mx.nd.NDArray
                 function = invoke.shortcut(function, handle, array)
             for module in (sys.modules[f"mxnet.{each}"] for each in modules):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
-COUNTERS = 65
+ARRAYS, COUNTERS = 8, 65
 
 
 class Launch(NamedTuple):
@@ -40,9 +40,10 @@ class Call(ctypes.Structure):
         ("stream", ctypes.c_void_p),  # on a GPU
         ("threads", ctypes.c_int64),
         ("status", ctypes.c_int64),  # starts at 0; anything else afterwards is a failure
+        ("arrays", ctypes.c_void_p * ARRAYS),  # of a step in a routine
         ("counters", ctypes.c_int64 * COUNTERS),  # start at 0; threads count off their shares
     )
 
 
 #: The position of each field of a Call, in 8-byte words.
-WORD = {name: index for index, (name, *_) in enumerate(Call._fields_)}
+WORD = {name: getattr(Call, name).offset // 8 for name, *_ in Call._fields_}

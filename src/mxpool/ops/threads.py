@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from .launch import Call, Launch
@@ -27,6 +29,17 @@ os.register_at_fork(after_in_child=lambda: _gomp().omp_set_num_threads(1))
 
 def thread_count() -> int:
     return int(_gomp().omp_get_max_threads())
+
+
+@contextmanager
+def team_of(threads: int) -> Iterator[None]:
+    """oneDNN shapes a primitive for the team size of the thread that describes it."""
+    before = thread_count()
+    _gomp().omp_set_num_threads(threads)
+    try:
+        yield
+    finally:
+        _gomp().omp_set_num_threads(before)
 
 
 def run(launch: Launch, call: Call) -> None:

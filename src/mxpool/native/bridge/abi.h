@@ -15,6 +15,8 @@
 #include <utility>
 #include <vector>
 
+#define MXPOOL_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace mxpool {
 
 // std::function. The object is laid out as today, but its invoker takes by-value arguments by
@@ -60,6 +62,13 @@ struct Dict {
   const Entry* first = nullptr;
   size_t size = 0;
   char rehash_policy[16] = {};
+
+  std::string get(const std::string& key, const char* otherwise = "") const {
+    for (const Entry* entry = first; entry; entry = entry->next) {
+      if (entry->key == key) return entry->value;
+    }
+    return otherwise;
+  }
 };
 
 struct NodeAttrs {
@@ -115,7 +124,26 @@ void submit(void* stream, bool release_memory) asm("_ZN5mxnet12MKLDNNStream6Subm
 void reorder(const dnnl::memory* from, const dnnl::memory* to) asm("_ZN5mxnet9ReorderToEPKN4dnnl6memoryES3_");
 dnnl::memory::desc descriptor_of(const dnnl::memory*) asm("_ZNK4dnnl6memory8get_descEv");
 void* data_of(const dnnl::memory*) asm("_ZNK4dnnl6memory15get_data_handleEv");
+extern void* threaded_var_vtable[] asm("_ZTVN5mxnet6engine11ThreadedVarE");
+extern void* convolution_selector_vtable[] asm("_ZTVN5mxnet2op20SgMKLDNNConvSelectorE");
+bool select_convolution(void* selector, const Node&, const void* inferred) asm("_ZN5mxnet2op20SgMKLDNNConvSelector6SelectERKN4nnvm4NodeERKSt10shared_ptrINS0_8NodeAttrEE");
+bool select_follower(void* selector, const Node& node, const Node& next) asm("_ZN5mxnet2op20SgMKLDNNConvSelector12SelectOutputERKN4nnvm4NodeES5_");
 // clang-format on
+
+// Whether the work that this thread is running may write to an array that it reads. The engine
+// counts a write only when all the operators that it was pushed with are done.
+inline bool is_being_written(const mxnet::NDArray& array) {
+  struct ThreadedVar {
+    void** vtable;
+    size_t version;
+    std::shared_ptr<void> exception;
+    pthread_mutex_t mutex;
+    int pending_reads;  // -1 while a writer has it
+  };
+  const auto* var = reinterpret_cast<const ThreadedVar*>(array.var());
+  return var->vtable == threaded_var_vtable + 2 &&
+         __atomic_load_n(&var->pending_reads, __ATOMIC_RELAXED) < 0;
+}
 
 // Turns the whole allocation behind a view from a oneDNN format to the default one.
 inline void make_storage_plain(const mxnet::NDArray& view) { view.ptr_->Reorder2Default(); }
@@ -125,6 +153,11 @@ template <class Signature, class Member>
 Function<Signature>& member(Member& function) {
   static_assert(sizeof(Member) == sizeof(Function<Signature>), "not a std::function");
   return reinterpret_cast<Function<Signature>&>(function);
+}
+
+template <class Signature, class Member>
+void replace(Member& function, const Function<Signature>& with) {
+  member<Signature>(function) = with;
 }
 
 // An operator's (value, priority) in the table of one attribute; priority 0 means unset. Null if no

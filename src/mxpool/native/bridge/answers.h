@@ -42,8 +42,18 @@ class Reply {
 // The arrays of a forward pass, in the order of Call's fields.
 enum Array { kX, kY, kArgmax, kArrays };
 
+// The nearest node that stock understands, for its parser and its GPU code.
+struct StandIn {
+  void read_stand_in(Reply& reply);
+  // Stock's quantization and GPU code read attrs.parsed, so it stays stock's own struct.
+  void parse_with(const Function<void(NodeAttrs*)>& parse, const nnvm::Op* op) const;
+
+  std::vector<Dict::Entry> stock_entries;
+  mutable NodeAttrs stock;
+};
+
 // What follows from a node's attributes alone.
-struct Description {
+struct Description : StandIn {
   static constexpr char kQuestion = 'd';
   explicit Description(Reply& reply);
 
@@ -53,9 +63,6 @@ struct Description {
   int64_t needed;  // those of them that it reads on the CPU
   bool quantizable, twice_differentiable;
   std::vector<std::string> output_names;
-  // The nearest node that stock understands, for its parser and its GPU code.
-  std::vector<Dict::Entry> stock_entries;
-  mutable NodeAttrs stock;
 };
 
 struct OutputShape {
@@ -74,10 +81,16 @@ struct Call {
   const void* forward[kArrays];
   int64_t add;
   void* stream;
-  int64_t threads, status, counters[65];
+  int64_t threads, status;
+  const void* arrays[8];
+  int64_t counters[65];
 };
 
 struct Launch {
+  void read(Reply& reply);
+  // On at most this many of MXNet's threads.
+  void run(Call* call, int64_t threads) const;
+
   int64_t pass;
   // The channels that lie side by side in its arrays, or on a GPU their alignment in bytes.
   // 0 for an array in its own layout, at any address.
@@ -100,6 +113,13 @@ struct Plan {
   bool brief;
   std::vector<Launch> launches;
 };
+
+// What a plan is for. An imperative call is known to be differentiated or not; a graph is not.
+const char* purpose(const NodeAttrs& attrs);
+std::string to_text(const mxnet::ShapeVector& shapes);
+std::string to_text(const std::vector<int>& dtypes);
+// The shapes, dtypes and device of one use of a node.
+std::string to_text(const mxnet::ShapeVector&, const std::vector<int>& dtypes, mxnet::Context);
 
 // Each thread has its own memory of answers, so there is no lock for a fork to inherit. Whoever
 // still holds an answer keeps it when that memory is cleared.

@@ -9,10 +9,6 @@ namespace {
 
 using mxnet::NDArray;
 
-size_t bytes_of(const NDArray& array) {
-  return array.shape().Size() * mshadow::mshadow_sizeof(array.dtype());
-}
-
 // With one position per channel, every format is the same memory.
 bool has_one_position(const NDArray& array) {
   return array.shape().ProdShape(2, array.shape().ndim()) == 1;
@@ -59,6 +55,12 @@ bool has_foreign_format(const NDArray& array) {
   return array.IsMKLDNNData() && format_of(array).inner == 0;
 }
 
+}  // namespace
+
+size_t bytes_of(const NDArray& array) {
+  return array.shape().Size() * mshadow::mshadow_sizeof(array.dtype());
+}
+
 // malloc often maps fresh pages for a large array, and faulting them in 4 KiB at a time takes
 // longer than pooling does. NumPy gives the same advice from the same size.
 void ask_for_huge_pages(void* data, size_t bytes) {
@@ -67,8 +69,6 @@ void ask_for_huge_pages(void* data, size_t bytes) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(data) & -kPage;
   madvise(reinterpret_cast<void*>(start), bytes, MADV_HUGEPAGE);
 }
-
-}  // namespace
 
 Format format_of(const NDArray& array) {
   if (!array.IsMKLDNNData() || array.IsView() || array.shape().ndim() < 3) return {};

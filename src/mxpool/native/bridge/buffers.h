@@ -14,6 +14,9 @@ struct Format {
 // The plain format if the array is in one that no launch could take.
 Format format_of(const mxnet::NDArray& array);
 
+size_t bytes_of(const mxnet::NDArray& array);
+void ask_for_huge_pages(void* data, size_t bytes);
+
 // The buffers of one call. An array that is not in the format goes through a copy.
 class Buffers {
  public:

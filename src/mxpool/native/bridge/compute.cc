@@ -9,15 +9,6 @@ namespace {
 using mxnet::kAddTo;
 using mxnet::kNullOp;
 
-void run(const Launch& launch, Call* call, bool alone) {
-  call->job = launch.job.data();
-  call->threads = std::min<int64_t>(launch.max_threads, recommended_threads(openmp(), true));
-  if (alone) call->threads = 1;
-  if (call->threads == 1) return launch.entry(call);
-#pragma omp parallel num_threads(call->threads)
-  launch.entry(call);
-}
-
 void compute(const Computation& self, State& state, const Arrays& inputs, const Requests& requests,
              const Arrays& outputs) {
   const Description& node = *state.node;
@@ -55,13 +46,20 @@ void compute(const Computation& self, State& state, const Arrays& inputs, const 
   }
   call.result = write(buffers, 0);
   // A second team, on the caller's thread, would make libgomp stop spinning in MXNet's.
-  run(*launch, &call, state.eager && std::this_thread::get_id() == state.caller);
+  const bool alone = state.eager && std::this_thread::get_id() == state.caller;
+  launch->run(&call, alone ? 1 : recommended_threads(openmp(), true));
   buffers.finish();
   plain.finish();
   if (call.status != 0) fail(self.op.name + ": " + launch->failure);
 }
 
 }  // namespace
+
+Arrays as_arrays(const Blobs& blobs) {
+  Arrays arrays;
+  for (const auto& blob : blobs) arrays.emplace_back(blob, 0);
+  return arrays;
+}
 
 size_t position(const Description& node, int array) {
   return 1 + __builtin_popcountll(node.saved & ((1 << array) - 1));
@@ -101,12 +99,7 @@ void compute_on_cpu(const Computation& self, const mxnet::OpStatePtr& handle,
 void compute_on_cpu_blobs(const Computation& self, const mxnet::OpStatePtr& handle,
                           const mxnet::OpContext& context, const Blobs& inputs,
                           const Requests& requests, const Blobs& outputs) {
-  const auto wrap = [](const Blobs& blobs) {
-    Arrays arrays;
-    for (const auto& blob : blobs) arrays.emplace_back(blob, 0);
-    return arrays;
-  };
-  compute_on_cpu(self, handle, context, wrap(inputs), requests, wrap(outputs));
+  compute_on_cpu(self, handle, context, as_arrays(inputs), requests, as_arrays(outputs));
 }
 
 }  // namespace mxpool

@@ -8,28 +8,34 @@ namespace mxpool {
 
 std::shared_ptr<const Description> Operator::describe(const NodeAttrs& attrs) const {
   auto node = ask<Description>(name, attrs.dict);
-  // Stock's quantization and GPU code read attrs.parsed, so it stays stock's own struct.
-  if (stock.parse && node->stock.parsed.empty()) {
-    node->stock.op = attrs.op;
-    stock.parse(&node->stock);
-  }
+  node->parse_with(stock.parse, attrs.op);
   return node;
 }
 
-namespace {
-
-using mxnet::DispatchMode;
-using mxnet::ShapeVector;
-using Entries = std::vector<nnvm::NodeEntry>;
-using Ints = std::vector<int>;
-using Names = std::vector<std::string>;
-
-// What a plan is for. An imperative call is known to be differentiated or not; a graph is not.
-const char* purpose(const NodeAttrs& attrs) {
-  bool recording = false;
-  MXAutogradIsRecording(&recording);
-  return !is_imperative(attrs) ? "graph" : recording ? "training" : "inference";
+bool dispatch_dense(int device, DispatchMode* mode, Ints* in, Ints* out) {
+  std::replace(in->begin(), in->end(), -1, static_cast<int>(mxnet::kDefaultStorage));
+  std::fill(out->begin(), out->end(), mxnet::kDefaultStorage);
+  const auto dense = [](int storage) { return storage == mxnet::kDefaultStorage; };
+  *mode = !std::all_of(in->begin(), in->end(), dense) ? DispatchMode::kFComputeFallback
+          : device == mshadow::cpu::kDevMask          ? DispatchMode::kFComputeEx
+                                                      : DispatchMode::kFCompute;
+  return true;
 }
+
+void document(nnvm::Op& op, const char* doc, const char* const* arguments) {
+  op.description = doc;
+  op.arguments.clear();
+  for (; *arguments; arguments += 3) op.add_argument(arguments[0], arguments[1], arguments[2]);
+}
+
+// A node with no operator tells the quantization pass to leave this one in floating point.
+nnvm::ObjectPtr not_quantized(const NodeAttrs& attrs) {
+  nnvm::ObjectPtr nothing = make_node("_copy", attrs.name, nullptr, nullptr, nullptr);
+  mirror(nothing).attrs.op = nullptr;
+  return nothing;
+}
+
+namespace {
 
 // Waking an engine thread takes longer than a brief plan does. The engine runs an "asynchronous"
 // operator on the caller's thread if its inputs are ready, and queues it as usual if they are not.
@@ -42,15 +48,6 @@ mxnet::ExecType execution_kind(const Computation& self, const NodeAttrs& attrs) 
   const bool eager = self.pass == kTrain ? is_imperative(attrs) && last_state_is_eager
                                          : name.compare(0, kEagerPrefix.size(), kEagerPrefix) == 0;
   return eager ? mxnet::ExecType::kAsync : mxnet::ExecType::kSync;
-}
-
-std::string to_text(const ShapeVector& shapes) {
-  std::string text;
-  for (const auto& shape : shapes) {
-    for (const auto length : shape) (text += std::to_string(length)) += ' ';
-    text += ',';
-  }
-  return text;
 }
 
 void parse(const Operator& op, NodeAttrs* attrs) {
@@ -98,21 +95,12 @@ bool infer_storage(const Computation& self, const NodeAttrs& attrs, int device, 
   if (self.pass == kTangent && !self.op.describe(attrs)->twice_differentiable) {
     fail(self.op.name + ": only max, avg and sum pooling have second-order gradients");
   }
-  std::replace(in->begin(), in->end(), -1, static_cast<int>(mxnet::kDefaultStorage));
-  std::fill(out->begin(), out->end(), mxnet::kDefaultStorage);
-  const auto dense = [](int storage) { return storage == mxnet::kDefaultStorage; };
-  *mode = !std::all_of(in->begin(), in->end(), dense) ? DispatchMode::kFComputeFallback
-          : device == mshadow::cpu::kDevMask          ? DispatchMode::kFComputeEx
-                                                      : DispatchMode::kFCompute;
-  return true;
+  return dispatch_dense(device, mode, in, out);
 }
 
 mxnet::OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet::Context context,
                                const ShapeVector& shapes, const Ints& dtypes) {
-  std::string use = to_text(shapes) + ';';
-  for (const int dtype : dtypes) (use += std::to_string(dtype)) += ' ';
-  const bool on_cpu = context.dev_mask() == mshadow::cpu::kDevMask;
-  use += ';' + (on_cpu ? "cpu" : std::to_string(context.dev_id)) + ';';
+  std::string use = to_text(shapes, dtypes, context);
   if (const char* backend = std::getenv("MXPOOL_BACKEND")) use += backend;
   const auto plan = ask<Plan>(op.name, attrs.dict, purpose(attrs) + (';' + use));
   last_state_is_eager = plan->brief && is_imperative(attrs);
@@ -155,17 +143,8 @@ Entries gradient(const Computation& self, const nnvm::ObjectPtr& pointer, const 
   return result;
 }
 
-// A node with no operator tells the quantization pass to leave this one in floating point.
 nnvm::ObjectPtr quantize(const Operator& op, const NodeAttrs& attrs) {
-  if (op.describe(attrs)->quantizable) return op.stock.quantize(attrs);
-  nnvm::ObjectPtr nothing = make_node("_copy", attrs.name, nullptr, nullptr, nullptr);
-  mirror(nothing).attrs.op = nullptr;
-  return nothing;
-}
-
-template <class Signature, class Member>
-void replace(Member& function, const Function<Signature>& with) {
-  member<Signature>(function) = with;
+  return op.describe(attrs)->quantizable ? op.stock.quantize(attrs) : not_quantized(attrs);
 }
 
 // What the forward operator and its two gradient operators have in common.
@@ -192,10 +171,7 @@ void install_pass(nnvm::Op& target, const Operator& op, Pass pass) {
 }  // namespace
 }  // namespace mxpool
 
-#define MXPOOL_EXPORT extern "C" __attribute__((visibility("default")))
-
-// Takes over the operator of this name, or adds it. `arguments` is null-terminated, and has the
-// name, the type and the description of each, the first `inputs` of them being arrays.
+// Takes over the operator of this name, or adds it. The first `inputs` arguments are arrays.
 MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name,
                                   const char* backward_name, const char* doc, int inputs,
                                   const char* const* arguments) {
@@ -214,9 +190,7 @@ MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name,
               get_attribute<StockCompute>(forward, "FCompute<gpu>"),
               get_attribute<StockCompute>(backward, "FCompute<gpu>")};
 
-  forward.description = doc;
-  forward.arguments.clear();
-  for (; *arguments; arguments += 3) forward.add_argument(arguments[0], arguments[1], arguments[2]);
+  document(forward, doc, arguments);
   for (int index = 0; index < inputs; ++index)
     op.input_names.push_back(forward.arguments[index].name);
   forward.num_inputs = inputs;

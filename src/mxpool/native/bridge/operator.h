@@ -14,6 +14,18 @@ using Requests = std::vector<mxnet::OpReqType>;
 using StockCompute = Function<void(const NodeAttrs&, const mxnet::OpContext&, const Blobs&,
                                    const Requests&, const Blobs&)>;
 using Count = Function<uint32_t(const NodeAttrs&)>;
+using mxnet::DispatchMode;
+using mxnet::ShapeVector;
+using Entries = std::vector<nnvm::NodeEntry>;
+using Ints = std::vector<int>;
+using Names = std::vector<std::string>;
+
+// The storage inference of an operator that takes only dense arrays.
+bool dispatch_dense(int device, DispatchMode* mode, Ints* in, Ints* out);
+// `arguments` is null-terminated, and has the name, the type and the description of each.
+void document(nnvm::Op& op, const char* doc, const char* const* arguments);
+nnvm::ObjectPtr not_quantized(const NodeAttrs& attrs);
+Arrays as_arrays(const Blobs& blobs);
 
 struct Operator {
   std::string name, backward_name, tangent_name;

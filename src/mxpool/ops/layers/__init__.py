@@ -1,0 +1,1 @@
+"""The channels-last layers around pooling: convolution, batch normalization, concat, transpose."""

@@ -1,0 +1,90 @@
+"""The routines of a convolution and the stages fused with it. Importing this imports Numba."""
+
+from __future__ import annotations
+
+import math
+
+from ..cpu import normalize
+from ..cpu.sweep import Matrix
+from ..dtypes import DTYPES, DType
+from ..layout import Shape
+from ..onednn.convolution import Direct
+from ..routine import NOTHING, Array, Mode, Routine, Space
+from .epilogue import Stages
+from .params import Convolution, Epilogue
+
+_FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
+
+
+class Convolver:
+    """Where the routine has `convolved`, the stages run apart, so that a gradient can read it."""
+
+    def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
+        self.params, self.dtype = params, dtype
+        self.epilogue = params if isinstance(params, Epilogue) else Epilogue()
+        *positions, filters = params.output_shape(data)
+        self.matrix = Matrix(math.prod(positions), filters, dtype)
+        self.method = Direct(params, data, dtype)
+        self._bias = None if params.no_bias else dtype
+
+    def forward(self, routine: Routine, mode: Mode) -> None:
+        stages = Stages(self.epilogue, self.matrix, routine, mode)
+        if mode is Mode.INFER:
+            return self._infer(routine, stages)
+        apart = routine["convolved"] != NOTHING
+        forward = self.method.forward(self._bias, Epilogue() if apart else self.epilogue)
+        packed = routine.allocate(forward.nbytes)  # weights in training do not last
+        forward.pack(routine, routine["weight"], NOTHING, packed)
+        results = (NOTHING, routine["convolved"])
+        if not apart:
+            results = (routine["residual"], routine["output"])
+        forward.run(routine, routine["data"], packed, routine["bias"], *results)
+        if apart:
+            stages.forward(routine["convolved"])
+
+    def _infer(self, routine: Routine, stages: Stages) -> None:
+        folds = routine["moments"] != NOTHING
+        forward = self.method.forward(DTYPES["float32"] if folds else self._bias, self.epilogue)
+        packed, bias, scales = (
+            routine.allocate(forward.nbytes, Space.KEPT),
+            routine["bias"],
+            NOTHING,
+        )
+        params, epilogue = self.params, self.epilogue
+        recipe = (params.weight_order, params.transposed, params.num_group, forward.format)
+        folding = (epilogue.eps, epilogue.fix_gamma) if folds else ()
+        routine.keep(repr((*recipe, *folding)), "weight", _FOLDED if folds else ())
+        with routine.only_for(packed):
+            if folds:
+                bias = routine.allocate(4 * params.num_filter, Space.KEPT)
+                scales = stages.fold(routine["bias"], bias)
+            forward.pack(routine, routine["weight"], scales, packed)
+        forward.run(routine, routine["data"], packed, bias, routine["residual"], routine["output"])
+
+    def backward(self, routine: Routine, mode: Mode) -> None:
+        dy = self._through_stages(routine, Stages(self.epilogue, self.matrix, routine, mode))
+        if routine["d_bias"] != NOTHING:
+            with routine.only_for(routine["d_bias"]):
+                sums = routine.allocate(self.matrix.sums_nbytes)
+                routine.run(self.matrix.per_element(normalize.sum_rows), dy, sums)
+                routine.run(self.matrix.per_channel(normalize.store_total), sums, routine["d_bias"])
+        with routine.only_for(routine["d_weight"]):
+            self.method.weight_gradient(routine, dy, routine["data"], routine["d_weight"])
+        with routine.only_for(routine["d_data"]):
+            self.method.data_gradient(routine, dy, routine["weight"], routine["d_data"])
+
+    def _through_stages(self, routine: Routine, stages: Stages) -> Array:
+        """The gradient of the convolution's own result."""
+        if routine["moments"] != NOTHING:
+            result = routine.allocate(self.matrix.nbytes)
+            stages.backward(routine["convolved"], result)
+        elif self.epilogue.act_type or self.epilogue.add_residual:
+            result = routine["d_residual"]
+            if result == NOTHING:
+                result = routine.allocate(self.matrix.nbytes)
+            # The sign of y is that of the input to relu or leaky. With no activation any will do.
+            seen = (routine[name] for name in ("convolved", "output", "dy"))
+            stages.gate(next(array for array in seen if array != NOTHING), result)
+        else:
+            result = routine["dy"]
+        return result

@@ -1,0 +1,97 @@
+"""The steps of ``y = activation(normalized(x) + residual)``. Importing this module imports Numba.
+
+They find gamma, beta, the moving statistics, the residual, the hidden `moments` and the gradients
+of these in the routine by name. Without `moments` there is no normalization.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..cpu import normalize
+from ..cpu.sweep import Matrix
+from ..routine import NOTHING, Array, Mode, Routine
+from .params import MOMENTS, Epilogue
+
+
+class Activation(NamedTuple):
+    """Every activation is a slope below 0, and then a clip. The default changes nothing."""
+
+    slope: float = 1
+    low: float = -math.inf
+    high: float = math.inf
+    #: The largest input below the clip that gets no gradient.
+    closed_up_to: float = math.nan
+
+    @classmethod
+    def of(cls, params: Epilogue) -> Activation:
+        if params.act_type == "relu":
+            return cls(low=0, closed_up_to=0)
+        if params.act_type == "clip":  # unlike relu, it passes a gradient at its bounds
+            below = float(np.nextafter(np.float32(params.a_min), np.float32(-math.inf)))
+            return cls(low=params.a_min, high=params.a_max, closed_up_to=below)
+        return cls(slope=params.slope) if params.act_type == "leaky" else cls()
+
+
+class Stages:
+    def __init__(self, params: Epilogue, matrix: Matrix, routine: Routine, mode: Mode) -> None:
+        self.params, self.matrix, self.routine, self.mode = params, matrix, routine, mode
+        self.by_batch = mode is Mode.TRAIN and not params.use_global_stats
+
+    def _table(self, rows: int) -> Array:
+        return self.routine.allocate(4 * rows * self.matrix.channels)
+
+    def moments(self, x: Array = NOTHING) -> Array:
+        """Of `x` in training, and otherwise from the moving statistics."""
+        routine, matrix = self.routine, self.matrix
+        moments = self._table(MOMENTS) if self.mode is Mode.INFER else routine["moments"]
+        if self.by_batch:
+            formula, sources = normalize.batch_moments, [routine.allocate(matrix.sums_nbytes)]
+            routine.run(matrix.per_element(normalize.sum_powers), x, *sources)
+        else:
+            formula = normalize.moving_moments  # type: ignore[assignment]
+            sources = [routine["moving_mean"], routine["moving_var"]]
+        gamma = NOTHING if self.params.fix_gamma else routine["gamma"]
+        launch = matrix.per_channel(formula, (self.params.eps, matrix.rows))
+        routine.run(launch, *sources, gamma, routine["beta"], moments)
+        return moments
+
+    def fold(self, bias: Array, folded_bias: Array) -> Array:
+        """Writes the bias that stands for the normalization, and gives the scale of each filter."""
+        moments = self.moments()
+        self.routine.run(self.matrix.per_channel(normalize.fold_bias), bias, moments, folded_bias)
+        return moments.plus(4 * normalize.SCALE * self.matrix.channels)
+
+    def forward(self, x: Array) -> None:
+        routine = self.routine
+        moments = NOTHING if routine["moments"] == NOTHING else self.moments(x)
+        launch = self.matrix.per_element(normalize.apply, Activation.of(self.params))
+        routine.run(launch, x, routine["residual"], moments, routine["output"])
+
+    def gate(self, x: Array, gated: Array) -> Array:
+        """Writes the gradient before the activation, which saw `x`, and gives its sums."""
+        routine, sums = self.routine, self.routine.allocate(self.matrix.sums_nbytes)
+        launch = self.matrix.per_element(normalize.gate, Activation.of(self.params))
+        routine.run(launch, routine["dy"], x, routine["residual"], routine["moments"], gated, sums)
+        return sums
+
+    def backward(self, x: Array, dx: Array) -> None:
+        """Through a normalization. As in stock on the CPU, the moving statistics move here."""
+        routine, matrix, moments = self.routine, self.matrix, self.routine["moments"]
+        gated, terms = routine["d_residual"], self._table(2)
+        sums = self.gate(x, gated)
+        numbers = (self.by_batch / matrix.rows, not self.params.fix_gamma)
+        launch = matrix.per_channel(normalize.parameter_gradients, numbers)
+        routine.run(launch, sums, moments, routine["d_gamma"], routine["d_beta"], terms)
+        if self.by_batch:
+            launch = matrix.per_channel(normalize.update_moving, [self.params.momentum])
+            routine.run(launch, moments, routine["moving_mean"], routine["moving_var"])
+        dy, activation = gated, Activation()
+        if gated == NOTHING:  # gating again is cheaper than storing it
+            dy, activation = routine["dy"], Activation.of(self.params)
+        with routine.only_for(dx):
+            launch = matrix.per_element(normalize.data_gradient, activation)
+            routine.run(launch, dy, x, moments, terms, dx)

@@ -1,0 +1,231 @@
+"""Convolution and Deconvolution on channels-last data."""
+
+import itertools
+import json
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+import pytest
+from arrays import assert_close, sample
+from convolving import FIRST_WEIGHTS, check_convolution
+from driving import ndarray
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mxnet.gluon import nn
+from processes import script
+
+import mxpool  # noqa: F401
+
+OPERATORS = ("Convolution", "Deconvolution")
+HAS_BFLOAT16 = "avx512bw" in Path("/proc/cpuinfo").read_text()
+DTYPES = ("float32", *["bfloat16"] * HAS_BFLOAT16)
+
+
+@st.composite
+def layers(draw):
+    op, rank = draw(st.sampled_from(OPERATORS)), draw(st.integers(1, 3))
+
+    def per_axis(least, most):
+        return draw(st.tuples(*[st.integers(least, most)] * rank))
+
+    params = {"kernel": per_axis(1, 3), "stride": per_axis(1, 3), "dilate": per_axis(1, 2)}
+    params |= {"pad": per_axis(0, 3), "no_bias": draw(st.booleans())}
+    groups = params["num_group"] = draw(st.sampled_from([1, 1, 2, 3, 16, 19]))
+    widths = st.sampled_from([1, 2] if groups > 3 else [1, 3, 16, 17])
+    params["num_filter"] = groups * draw(widths)
+    if draw(st.booleans()):
+        params["weight_layout"] = FIRST_WEIGHTS[rank]
+    if op == "Deconvolution":
+        params["adj"] = tuple(draw(st.integers(0, step - 1)) for step in params["stride"])
+    lengths = []
+    for k, s, d, p in zip(*map(params.get, ("kernel", "stride", "dilate", "pad")), strict=True):
+        excess = d * (k - 1) + 1 - 2 * p
+        least = max(1, excess if op == "Convolution" else 1 - (excess - 1) // s)
+        lengths.append(least + draw(st.integers(0, 12 // rank)))
+    return op, (draw(st.integers(1, 2)), *lengths, groups * draw(widths)), params
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(layers(), st.sampled_from(DTYPES))
+def test_any_layer(layer, dtype):
+    check_convolution(*layer, dtype)
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_grad_req(op, dtype):
+    for requests in itertools.product(("write", "add", "null"), repeat=3):
+        if set(requests) != {"null"}:
+            check_convolution(
+                op, (2, 5, 4, 3), {"kernel": (3, 2), "num_filter": 6}, dtype, requests
+            )
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+@pytest.mark.parametrize("weights", [{}, {"weight_layout": "OIHW"}])
+def test_dimensions_that_coincide(op, weights):
+    check_convolution(op, (3,) * 4, {"kernel": (3, 3), "pad": (1, 1), "num_filter": 3, **weights})
+
+
+def test_target_shape_decides_the_padding():
+    x, weight = ndarray(sample((1, 2, 4, 5))), ndarray(sample((2, 3, 3, 3)))
+    params = {"kernel": (3, 3), "stride": (2, 2), "num_filter": 3}
+    last = {"layout": "NHWC", "weight_layout": "OIHW", "target_shape": (8, 9)}
+    y = mx.nd.Deconvolution(x.transpose((0, 2, 3, 1)), weight, **params, **last)
+    assert_close(
+        y.transpose((0, 3, 1, 2)), mx.nd.Deconvolution(x, weight, pad=(1, 1), adj=(1, 0), **params)
+    )
+
+
+@pytest.mark.parametrize("block", [nn.Conv2D, nn.Conv2DTranspose, nn.Conv3D, nn.Conv3DTranspose])
+@pytest.mark.parametrize("flags", [None, {}, {"static_alloc": True, "static_shape": True}])
+def test_gluon_blocks_match_their_channels_first_twins(block, flags):
+    rank = 2 if "2D" in block.__name__ else 3
+    first = block(6, 3, strides=2, groups=2, activation="relu", in_channels=4)
+    last = block(6, 3, strides=2, groups=2, activation="relu", layout=f"N{'DHW'[-rank:]}C")
+    x = sample((2, 4, 5, 6, 7)[: rank + 2])
+    results = []
+    for net, data in ((first, x), (last, np.moveaxis(x, 1, -1))):
+        net.initialize()
+        net(data := ndarray(data))  # infers the weight's shape
+        if net is last:
+            net.weight.set_data(mx.nd.moveaxis(first.weight.data(), 1, -1))
+        if flags is not None:
+            net.hybridize(**flags)
+        data.attach_grad()
+        with mx.autograd.record():
+            y = net(data)
+        y.backward(y)
+        results.append([y, data.grad, net.weight.grad()])
+    for expected, actual in zip(*results, strict=True):
+        assert_close(actual, mx.nd.moveaxis(expected, 1, -1))
+
+
+ONE_BY_ONE = {"kernel": (1, 1), "num_filter": 4, "no_bias": True, "layout": "NHWC"}
+
+
+def product(x, weight):
+    return x.asnumpy() @ weight.asnumpy().reshape(4, 4).T
+
+
+@pytest.mark.parametrize("flags", [{}, {"static_alloc": True, "static_shape": True}])
+def test_packed_weights_follow_training_and_loading(flags, tmp_path):
+    net = nn.Conv2D(4, 1, use_bias=False, layout="NHWC", in_channels=4)
+    net.initialize()
+    net.hybridize(**flags)
+    net.save_parameters(saved := str(tmp_path / "net.params"))
+    trainer, x = mx.gluon.Trainer(net.collect_params(), "sgd"), ndarray(sample((1, 3, 3, 4)))
+
+    def train():
+        with mx.autograd.record():
+            y = net(x)
+        y.backward()
+        trainer.step(1)
+
+    def assign():
+        net.weight.data()[1:3] = np.full((2, 1, 1, 4), 7)
+
+    seen = [net(x).asnumpy()]
+    for change in (train, train, lambda: net.load_parameters(saved), assign):
+        change()
+        seen.append(net(x).asnumpy())
+        assert not np.allclose(seen[-1], seen[-2])
+        assert_close(seen[-1], product(x, net.weight.data()))
+
+
+def test_packed_weights_follow_writes_that_the_engine_does_not_count():
+    x, values = ndarray(sample((1, 3, 3, 4))), sample((4, 1, 1, 4)).astype(np.float32)
+    weight = ndarray(values)
+    before = mx.nd.Convolution(x, weight, **ONE_BY_ONE).asnumpy()
+    with mx.engine.bulk(16):
+        results = [mx.nd.Convolution(x, weight.__imul__(2), **ONE_BY_ONE) for _ in range(2)]
+    assert_close(mx.nd.stack(*results), [2 * before, 4 * before])
+
+    alias = values[:]  # from_numpy makes its own argument read-only
+    shared = mx.nd.from_numpy(values, zero_copy=True)
+    assert_close(mx.nd.Convolution(x, shared, **ONE_BY_ONE), before)
+    alias *= 3
+    assert_close(mx.nd.Convolution(x, shared, **ONE_BY_ONE), 3 * before)
+
+
+@pytest.mark.parametrize("engine", ["ThreadedEnginePerDevice", "NaiveEngine"])
+def test_weights_that_a_graph_computes_share_memory_but_not_a_packed_form(engine):
+    source = f"""
+        import mxnet as mx, mxpool
+        y, weight = mx.sym.var("x"), mx.sym.var("w")
+        for factor in (1, 2, 3, 4):
+            y = mx.sym.Convolution(y, weight * factor, **{ONE_BY_ONE})
+        arrays = {{"x": mx.nd.ones((1, 1, 1, 4)), "w": mx.nd.eye(4).reshape(4, 1, 1, 4)}}
+        print(y.bind(mx.cpu(), arrays).forward()[0].asnumpy().mean())
+    """
+    assert float(script(source, MXNET_ENGINE_TYPE=engine)) == 24
+
+
+def test_slices_of_one_array_are_different_weights():
+    x, both = ndarray(sample((1, 3, 3, 4))), ndarray(sample((2, 4, 1, 1, 4), seed=1))
+    for index in (0, 1, 0):
+        assert_close(mx.nd.Convolution(x, both[index], **ONE_BY_ONE), product(x, both[index]))
+
+
+def test_arrays_in_onednn_formats_and_out_in_place():
+    identity = mx.nd.eye(16).reshape(16, 16, 1, 1)
+    plain = ndarray(sample((1, 16, 5, 4)))
+    blocked = mx.nd.Convolution(plain, identity, kernel=(1, 1), num_filter=16, no_bias=True)
+    weight = ndarray(sample((4, 1, 1, 4), seed=1))
+    mx.nd.Convolution(blocked, weight, out=blocked, **ONE_BY_ONE)
+    assert_close(blocked, product(plain, weight))
+
+
+def test_an_empty_batch_has_zero_gradients():
+    with mx.np_shape():
+        x, weight = mx.nd.zeros((0, 3, 3, 4)), mx.nd.ones((4, 1, 1, 4))
+        mx.autograd.mark_variables([weight], [mx.nd.ones_like(weight)])
+        with mx.autograd.record():
+            y = mx.nd.Convolution(x, weight, **ONE_BY_ONE)
+        y.backward()
+        assert y.shape == (0, 3, 3, 4)
+        assert not weight.grad.asnumpy().any()
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"layout": "NWC"}, "layout is NWC, but must be NHWC"),
+        ({"weight_layout": "HWIO"}, "weight_layout is 'HWIO', but must be one of"),
+        (
+            {"weight_layout": "OIHW"},
+            r"weight has shape \(4, 1, 1, 4\), but must have \(4, 4, 1, 1\)",
+        ),
+        ({"stride": (0, 1)}, "stride is .* each at least 1"),
+        ({"pad": (1,)}, "pad is .* must have 2 entries"),
+        ({"num_group": 3}, "num_filter is 4, but must be a multiple of num_group=3"),
+        ({"num_group": 3, "num_filter": 3}, "num_group is 3, but must divide the 4 channels"),
+        ({"kernel": (4, 1)}, "kernel is .* leaves no output"),
+        ({"strides": (1, 1)}, "strides is not a parameter"),
+        ({"dtype": "float64"}, "float64, but on the CPU .* float32 or bfloat16"),
+    ],
+)
+def test_errors_name_their_cause(change, message):
+    params = ONE_BY_ONE | change
+    dtype = params.pop("dtype", "float32")
+    x, weight = (mx.nd.ones(shape, dtype=dtype) for shape in ((1, 3, 3, 4), (4, 1, 1, 4)))
+    with pytest.raises(mx.MXNetError, match=message):
+        mx.nd.Convolution(x, weight, **params)
+
+
+def test_saved_graphs_keep_stocks_names_and_stock_refuses_what_it_cannot_run():
+    plain = mx.sym.Convolution(mx.sym.var("x"), **ONE_BY_ONE)
+    new = mx.sym.Convolution(mx.sym.var("x"), weight_layout="OIHW", **ONE_BY_ONE)
+    assert json.loads(plain.tojson())["nodes"][-1]["op"] == "Convolution"
+    assert mx.sym.load_json(new.tojson()).infer_shape(x=(1, 5, 6, 7))[0][1] == (4, 7, 1, 1)
+    source = """
+        import sys, mxnet as mx, pytest
+        early = mx.sym.load_json(sys.argv[1])
+        with pytest.raises(mx.MXNetError, match="weight_layout"):
+            mx.sym.load_json(sys.argv[2])
+        import mxpool
+        with pytest.raises(RuntimeError, match="built before `import mxpool`"):
+            early.simple_bind(mx.cpu(), x=(4, 4, 4, 4))
+    """
+    script(source, plain.tojson(), new.tojson(), MXPOOL_FUSION=0)
