@@ -19,13 +19,26 @@ unittest_gpu() {
     python -m pytest -q tests/python/gpu
 }
 
+# On a GPU. Needs only NumPy, CuPy, Numba, pytest and compute-sanitizer, and not even the bridge.
+unittest_cupy() {
+    export PYTHONPATH=src
+    python -c "import cupy; cupy.cuda.Device().use()"  # or the tests would only skip
+    python -m pytest -q tests/python/gpu -k cupy
+    for tool in memcheck racecheck; do
+        compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all \
+            python -m pytest -q tests/python/gpu -k "cupy and (each_way or odd_offset or equal_indices)"
+    done
+}
+
 # Needs no GPU, but installs mxnet-cu112, which is 500 MB, into an environment of its own.
 unittest_gpu_dispatch() {
     python3 -m venv .venv-cu112
     .venv-cu112/bin/pip install --quiet ".[cu112]" pytest
     mkdir -p .venv-cu112/cuda
     .venv-cu112/bin/python tests/python/stand_in/build.py .venv-cu112/cuda
-    LD_LIBRARY_PATH=$PWD/.venv-cu112/cuda .venv-cu112/bin/python -m pytest -q tests/python/stand_in
+    for suite in tests/python/stand_in/test_*.py; do
+        LD_LIBRARY_PATH=$PWD/.venv-cu112/cuda .venv-cu112/bin/python -m pytest -q "$suite"
+    done
 }
 
 # Builds a wheel, and installs and runs it outside the checkout. So too from this repository's URL.

@@ -4,9 +4,11 @@
 #include <string.h>
 
 int kernels_launched;
+static __thread int current_device;
 
-int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
-int cudaGetDevice(int* device) { return *device = 0; }
+int cudaGetDeviceCount(int* count) { return *count = 2, 0; }
+int cudaSetDevice(int device) { return current_device = device, 0; }
+int cudaGetDevice(int* device) { return *device = current_device, 0; }
 int cudaDriverGetVersion(int* version) { return *version = 11020, 0; }
 int cudaDeviceGetAttribute(int* value, int attribute) {
   enum { kMajor = 75, kMinor = 76 };
@@ -15,7 +17,8 @@ int cudaDeviceGetAttribute(int* value, int attribute) {
 int cudaMemGetInfo(size_t* available, size_t* total) { return *available = *total = 1UL << 33, 0; }
 int cudaMalloc(void** data, size_t size) { return *data = calloc(size, 1), 0; }
 int cudaHostAlloc(void** data, size_t size) { return cudaMalloc(data, size); }
-int cudaStreamCreate(void** stream) { return cudaMalloc(stream, 1); }
+// A stream is a number that tells its device.
+int cudaStreamCreate(long* stream) { return *stream = 1000 + current_device, 0; }
 int cudaMemcpy(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
 int cudaMemcpyAsync(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size); }
 int cudaMemcpy2DAsync(char* to, size_t to_pitch, const char* from, size_t from_pitch, size_t width,

@@ -1,93 +1,166 @@
-"""The real mxnet-cu112, on stand-in CUDA libraries: what reaches stock's GPU code, and with what.
+"""The real mxnet-cu112 on stand-in CUDA libraries, whose "GPU" memory is the host's.
 
-No pooling is computed on the "GPU". Run by the stage `unittest_gpu_dispatch`.
+MXNet's own threads launch mxpool's kernels, compiled for the host, so the results are real.
+MXNet's own kernels do nothing. Run by the stage `unittest_gpu_dispatch`.
 """
 
 import ctypes
+import random
 
+import host_gpu
 import mxnet as mx
 import numpy as np
 import pytest
-from arrays import sample
-from driving import Layer, check_pooling
+from arrays import assert_close, sample
+from driving import Layer, attach_ones, check_pooling, ndarray
+from host_gpu import counter
+from problems import problem
+from processes import script
+from reference import Reference
 
 import mxpool
+from mxpool.ops.cuda import device
 
-SHAPE = (2, 8, 8, 8)
-MODES = pytest.mark.parametrize(
-    "flags", [None, {"inline_limit": 0}, {"static_alloc": True, "static_shape": True}], ids=str
-)
+device.gpu = host_gpu.gpu
 
-
-def kernels_launched():
-    mx.nd.waitall()
-    return ctypes.c_int.in_dll(ctypes.CDLL("libcudart.so.11.0"), "kernels_launched").value
+SHAPE, WINDOW = (2, 8, 9, 8), {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1)}
+MODES = [None, {"inline_limit": 0}, {"static_alloc": True, "static_shape": True}]
 
 
-def both_passes(function, flags):
-    """x is all 3, and dy all 5."""
-    layer = Layer(function)
+def layer_of(params, flags):
+    layer = Layer(lambda F, x: F.Pooling(x, **params))
     layer.hybridize(flags is not None, **(flags or {}))
-    x = mx.nd.array(np.full(SHAPE, 3), mx.gpu())
-    x.attach_grad()
-    with mx.autograd.record():
-        y = layer(x)
-    y.backward(mx.nd.array(np.full(y.shape, 5), mx.gpu()))
-    return y.asnumpy().ravel(), x.grad.asnumpy().ravel()
+    return layer
 
 
-@MODES
+@pytest.mark.parametrize("flags", MODES, ids=str)
+@pytest.mark.parametrize("grad_req", ["write", "add"])
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("pool_type", ["max", "avg"])
-@pytest.mark.parametrize(
-    "window", [{"kernel": (2, 2)}, {"global_pool": True, "kernel": (1, 1)}], ids=str
-)
-def test_cudnn_gets_the_right_arrays(window, pool_type, layout, flags):
-    y, dx = both_passes(
-        lambda F, x: F.Pooling(x, pool_type=pool_type, layout=layout, **window), flags
-    )
-    assert y[0] == 4
-    assert dx[:3].tolist() == [3, 4, 5]
-
-
-@MODES
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda F, x: F.Pooling(x, kernel=(2, 2), cudnn_off=True),
-        lambda F, x: F.Pooling(x, kernel=(2, 2), pool_type="lp", p_value=2),
-        lambda F, x: F.Pooling(x, global_pool=True),
-        lambda F, x: F.contrib.AdaptiveAvgPooling2D(x, output_size=3),
-    ],
-)
-def test_stocks_own_kernels_are_launched(function, flags):
-    before = kernels_launched()
-    both_passes(function, flags)
-    assert kernels_launched() >= before + 2
-
-
 @pytest.mark.parametrize(
     "params",
     [
-        {"output_size": 3},
-        {"kernel": (2, 2), "dilate": (2, 2)},
-        {"kernel": (2, 2), "return_indices": True},
+        WINDOW,
+        {**WINDOW, "pool_type": "lp", "p_value": 2},
+        {"output_size": 4, "pool_type": "avg"},
+        {"global_pool": True, "return_indices": True},
     ],
     ids=str,
 )
-def test_new_features_are_refused_at_the_call(params):
-    with pytest.raises(mx.MXNetError, match=f"{list(params)[-1]}=.* works on the CPU only"):
-        mx.nd.Pooling(mx.nd.empty(SHAPE, mx.gpu()), **params)
+def test_forward_and_backward(params, layout, grad_req, flags):
+    params = {**params, "layout": layout}
+    check_pooling(sample(SHAPE), params, "float32", grad_req, mx.gpu(), layer_of(params, flags))
 
 
-def test_unpooling_is_refused_at_the_call():
-    x, indices = (mx.nd.empty(SHAPE, mx.gpu(), dtype) for dtype in ("float32", "int32"))
-    with pytest.raises(mx.MXNetError, match="max_unpool works on the CPU only"):
-        mxpool.max_unpool(x, indices, 16)
+@pytest.mark.parametrize("seed", range(40))
+def test_random_problems(seed):
+    draw, drawn = random.Random(seed), None
+    while drawn is None:
+        drawn = problem(draw, ["float16", "float32", "float64", "int8", "uint8", "int32"])
+    layer = layer_of(drawn.params, MODES[seed % 3])
+    check_pooling(drawn.data(), drawn.params, drawn.dtype, ctx=mx.gpu(), pool=layer)
+
+
+def test_an_executor_may_want_only_the_indices():
+    values, params = sample(SHAPE), {**WINDOW, "return_indices": True}
+    graph = mx.sym.Pooling(mx.sym.var("x"), **params)[1]
+    (indices,) = graph.bind(mx.gpu(), {"x": ndarray(values, ctx=mx.gpu())}).forward()
+    assert_close(indices, Reference(values, params).indices)
+
+
+def test_a_view_at_an_odd_offset():
+    values, params = sample(SHAPE), {**WINDOW, "layout": "NHWC"}
+    x = ndarray(np.append(0, values), ctx=mx.gpu())[1:].reshape(SHAPE)
+    assert_close(mx.nd.Pooling(x, **params), Reference(values, params).y)
+
+
+def test_adaptive_average_pooling():
+    values = sample(SHAPE)
+    y = mx.nd.contrib.AdaptiveAvgPooling2D(ndarray(values, ctx=mx.gpu()), output_size=(2, 5))
+    assert_close(y, Reference(values, {"pool_type": "avg", "output_size": (2, 5)}).y)
+
+
+@pytest.mark.parametrize("pool_type", ["max", "avg"])
+def test_a_second_order_gradient_launches_all_four_passes(pool_type):
+    """Its values would need MXNet's own kernels."""
+    x = ndarray(sample(SHAPE), ctx=mx.gpu())
+    attach_ones(x, "write")
+    mx.nd.Pooling(x, **WINDOW).wait_to_read()  # after the self-check
+    before = counter("kernels_run")
+    with mx.autograd.record():
+        y = mx.nd.Pooling(x, pool_type=pool_type, **WINDOW)
+        (dx,) = mx.autograd.grad(y.sin(), [x], create_graph=True)
+    dx.backward()
+    mx.nd.waitall()
+    assert counter("kernels_run") == before + 4
+
+
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+def test_unpooling(grad_req):
+    x = ndarray([[[1, 5, 7, 2, 3]]], ctx=mx.gpu())
+    y, indices = mx.nd.Pooling(x, kernel=2, stride=2, return_indices=True)
+    attach_ones(y, grad_req)
+    with mx.autograd.record():
+        restored = mxpool.max_unpool(y, indices, 5)
+    restored.backward(x)
+    assert_close(restored, [[[0, 5, 7, 0, 0]]])
+    assert_close(y.grad, np.array([[[5, 7]]]) + (grad_req == "add"))
+    with pytest.raises(mx.MXNetError, match="indices has an entry"):
+        mxpool.max_unpool(y, indices, 2).wait_to_read()
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_kernels_go_to_mxnets_stream_on_the_arrays_device(number):
+    mx.nd.Pooling(ndarray(sample(SHAPE), ctx=mx.gpu(number)), **WINDOW).wait_to_read()
+    assert counter("last_context", ctypes.c_long) == 100 + number
+    assert counter("last_stream", ctypes.c_long) == 1000 + number
+
+
+def test_launching_takes_neither_the_gil_nor_a_wait():
+    x = ndarray(sample(SHAPE), ctx=mx.gpu())
+    mx.nd.Pooling(x, output_size=5).wait_to_read()
+    before = counter("kernels_run"), counter("waits")
+    wait_with_the_gil = ctypes.PyDLL(mx.base._LIB._name).MXNDArrayWaitAll
+    results = [mx.nd.Pooling(x, output_size=5) for _ in range(20)]
+    assert wait_with_the_gil() == 0
+    assert (counter("kernels_run"), counter("waits")) == (before[0] + len(results), before[1])
+
+
+def test_tables_are_freed_with_their_plans():
+    before, plans = counter("allocations"), 1500
+    for length in range(100, 100 + plans):
+        mx.nd.Pooling(mx.nd.empty((1, 1, length), mx.gpu()), output_size=3).wait_to_read()
+    assert counter("allocations") - before <= 2 * 1024 < 2 * plans
+
+
+def test_pooling_in_place_is_refused():
+    x = ndarray(sample(SHAPE), ctx=mx.gpu())
+    with pytest.raises(mx.MXNetError, match="out shares memory with an input"):
+        mx.nd.Pooling(x, kernel=(3, 3), pad=(1, 1), out=x).wait_to_read()
 
 
 @pytest.mark.parametrize(
-    "params", [{}, {"pool_type": "avg"}, {"pool_type": "lp", "p_value": 2}], ids=str
+    ("fault", "cause"),
+    [
+        ("", "CUDA error|cuda|CUDA"),  # the real CuPy, which has no real driver
+        (
+            "device.gpu = host_gpu.gpu; compile = host_gpu.compiled;"
+            "host_gpu.compiled = lambda source: compile(source.replace('Average', 'Sum'))",
+            "differs from the CPU's",
+        ),
+    ],
 )
+def test_a_gpu_that_fails_the_check_gives_an_error_at_the_call(fault, cause):
+    source = f"""
+        import host_gpu, mxnet as mx, mxpool, pytest
+        from mxpool.ops.cuda import device
+        {fault}
+        with pytest.raises(mx.MXNetError, match=r"(?s)failed their check on gpu.0.*({cause})"):
+            mx.nd.Pooling(mx.nd.empty((1, 1, 4), mx.gpu()), kernel=2)
+        print(mx.nd.Pooling(mx.nd.ones((1, 1, 4)), kernel=2).sum().asscalar())
+    """
+    assert script(source) == "3.0\n"
+
+
+@pytest.mark.parametrize("params", [{}, {"pool_type": "lp", "p_value": 2}], ids=str)
 def test_the_cpu_works_with_this_wheel(params):
     check_pooling(sample(SHAPE), {"output_size": 3, "layout": "NHWC", **params})

@@ -15,7 +15,7 @@ typedef struct {
 typedef void Kernel(void** arguments);
 
 // What the tests look at.
-int kernels_run, allocations;
+int kernels_run, allocations, waits;
 long last_context;
 void* last_stream;
 
@@ -34,7 +34,7 @@ int cuDevicePrimaryCtxRetain(long* handle, int device) { return *handle = 100 + 
 int cuCtxPushCurrent_v2(long handle) { return context = handle, 0; }
 int cuCtxPopCurrent_v2(void) { return context = 0; }
 int cuStreamCreate(void** stream) { return *stream = &allocations, 0; }
-int cuStreamSynchronize(void) { return 0; }
+int cuStreamSynchronize(void) { return ++waits, 0; }
 int cuMemAlloc_v2(void** data, size_t size) { return ++allocations, *data = malloc(size), 0; }
 int cuMemFree_v2(void* data) { return --allocations, free(data), 0; }
 int cuMemsetD8Async(void* to, int byte, size_t size) { return memset(to, byte, size), 0; }
