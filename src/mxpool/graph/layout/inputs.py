@@ -1,0 +1,79 @@
+"""Which variables of a graph are inputs, and which of those are images.
+
+That is read from how a variable is used, never from the lengths of its axes.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Mapping
+
+from ...ops.layout import LAYOUTS, Layout
+from ..ir import Graph, Node, Ref
+from . import axes as ax
+from .site import Builder
+from .table import rule_for
+
+#: The endings by which MXNet's initializers know a parameter.
+_PARAMETER = re.compile(r".*(weight|bias|gamma|beta|mean|var|avg|parameters)", re.DOTALL)
+
+
+def input_names(graph: Graph) -> list[str]:
+    """The variables that neither their name nor their attributes mark as parameters."""
+    return [
+        node.name
+        for node in graph.variables
+        if not _PARAMETER.fullmatch(node.name)
+        and not node.attrs.keys() & {"__init__", "__lr_mult__", "__wd_mult__"}
+    ]
+
+
+def image_layout(
+    variable: Node,
+    rank: int,
+    is_main: bool,
+    readers: Mapping[Node, list[tuple[Node, int]]],
+    known: Builder | None,
+) -> Layout | None:
+    """The layout that the graph takes a variable in, if it takes it as an image.
+
+    It does if the variable's axes reach a layer that works on images, or meet those of a tensor
+    that is `known` to be one. A variable that is broadcast on the way may have fewer axes than the
+    image. So then its `rank` must be the same, or if that is 0, it must be a main input.
+    """
+    if declared := LAYOUTS.get(variable.attrs.get("__layout__", "")):
+        return declared
+    queue: deque[tuple[Node, tuple[Node, ...], bool]] = deque([(variable, (), False)])
+    seen = {variable}
+    while queue:
+        source, path, broadcast = queue.popleft()
+        for node, slot in readers.get(source, ()):
+            rule = rule_for(node)
+            if not rule.shares_axes(node, slot) or _is_weight(node, slot):
+                continue
+            loose, onward = broadcast or rule.broadcasts, (*path, node)
+            if loose and not (rank or is_main):
+                continue
+            axes = rule.expects(node, rank) or (known[Ref(node)].axes if known else "")
+            fits = len(axes) == rank or not (rank and loose)
+            if fits and (layout := ax.layout_of(_before(onward, axes))):
+                return layout
+            if node not in seen and not rule.expects(node, rank):
+                seen.add(node)
+                queue.append((node, onward, loose))
+    return None
+
+
+def _is_weight(node: Node, slot: int) -> bool:
+    return node.op == "UpSampling" and node.attrs.get("sample_type") == "bilinear" and slot == 1
+
+
+def _before(path: tuple[Node, ...], axes: str) -> str:
+    """The axes of a tensor that has `axes` once it has gone through these nodes."""
+    for node in reversed(path):
+        order = rule_for(node).reorders(node, len(axes))
+        if order and sorted(order) != list(range(len(axes))):
+            return ""
+        axes = ax.permuted(axes, ax.inverse(order))
+    return axes

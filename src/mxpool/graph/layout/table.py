@@ -1,0 +1,119 @@
+"""Every operator's rule, by its name in a graph's JSON. One that is not here gets transposes."""
+
+from __future__ import annotations
+
+from ..ir import Node
+from . import layers, rules, shapes
+from .rules import Rule
+
+_words = str.split
+
+_UNARY = _words("""
+    abs arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil cos cosh degrees exp expm1 fix floor
+    log log10 log1p log2 negative radians reciprocal rint sign sin sinh sqrt square tan tanh trunc
+""")
+_BINARY = _words("""
+    div equal greater greater_equal hypot lesser lesser_equal logical_and logical_or logical_xor
+    maximum minimum mod mul not_equal power
+""")
+_NUMPY_BINARY = _words("add mod multiply power subtract true_divide")
+
+_ELEMENTWISE = [
+    *_UNARY,
+    *(f"_npi_{name}" for name in ("absolute", *_UNARY)),
+    *(f"_{name}" for name in _BINARY),
+    *(
+        f"_{name}_scalar"
+        for name in (*_BINARY, "plus", "minus", "rdiv", "rminus", "rmod", "rpower")
+    ),
+    *(f"_npi_{name}_scalar" for name in (*_NUMPY_BINARY, "rsubtract", "rtrue_divide")),
+    *_words("""
+    Activation BlockGrad Cast MakeLoss _contrib_gradientmultiplier _contrib_quadratic
+    _contrib_round_ste _contrib_sign_ste _copy _grad_add _np_copy _npx_relu _npx_sigmoid add_n
+    amp_cast clip elemwise_add elemwise_div elemwise_mul elemwise_sub erf erfinv gamma gammaln
+    hard_sigmoid logical_not make_loss ones_like rcbrt relu round rsqrt sigmoid smooth_l1 softsign
+    zeros_like LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput
+"""),
+]
+_BROADCAST = [
+    *(f"broadcast_{name}" for name in (*_BINARY, "add", "sub")),
+    *(f"_npi_{name}" for name in _NUMPY_BINARY),
+]
+
+_TABLE: list[tuple[str | list[str], Rule]] = [
+    # Layers
+    (layers.CONVOLUTIONS, layers.Convolution()),
+    (["Pooling", layers.ADAPTIVE], layers.Pooling()),
+    ("_contrib_MaxUnpool", layers.Windowed(count=2)),
+    ("BatchNorm", layers.BatchNorm()),
+    ("LeakyReLU", layers.LeakyReLU()),
+    ("FullyConnected", shapes.Dense()),
+    ("Dropout", rules.Along("axes", ())),
+    ("softmax log_softmax softmin", rules.Along("axis", -1, count=1)),
+    ("LayerNorm", rules.Along("axis", -1, count=1)),
+    # Arithmetic
+    (_ELEMENTWISE, rules.Elementwise()),
+    (_BROADCAST, rules.Broadcast()),
+    ("where", rules.SameRank()),
+    ("amp_multicast", rules.EachAlone()),
+    ("sum mean prod nansum nanprod max min norm", rules.Reduce()),
+    ("argmax argmin _np_sum _np_max _np_min _np_prod _npi_mean", rules.Reduce(default=None)),
+    # Joining and cutting
+    ("Concat", rules.Along("dim", 1)),
+    ("_npi_concatenate", rules.Along("axis", 0)),
+    ("SliceChannel _split_v2", rules.Split("axis", 1)),
+    ("slice_axis repeat reverse", rules.Along("axis", None)),
+    ("broadcast_axis", rules.Along("axis", ())),
+    ("slice", rules.PerAxis(begin=None, end=None, step=None)),
+    ("broadcast_to", rules.PerAxis(shape=0)),
+    ("slice_like", rules.SliceLike("axes", ())),
+    ("squeeze", rules.Squeeze("axis", None)),
+    # Shapes
+    ("transpose _np_transpose", shapes.Transpose()),
+    ("SwapAxis", shapes.SwapAxes()),
+    ("Flatten", shapes.Flatten()),
+    ("Reshape", shapes.Reshape()),
+    ("reshape_like", shapes.ReshapeLike()),
+    ("expand_dims", shapes.ExpandDims()),
+    ("_zeros _ones _full", shapes.Constant()),
+    # These get transposes too, but an image goes in and an image comes out.
+    (
+        """
+        BilinearSampler Convolution_v1 LRN ROIPooling SpatialTransformer _contrib_PSROIPooling
+        _contrib_DeformableConvolution _contrib_DeformablePSROIPooling _contrib_ROIAlign
+        _contrib_ModulatedDeformableConvolution _contrib_RROIAlign depth_to_space space_to_depth
+        """,
+        layers.OneOrder(channels_first=True, spatial=2),
+    ),
+    (
+        "Correlation Crop _contrib_BilinearResize2D",
+        layers.OneOrder(channels_first=True, spatial=2, count=2),
+    ),
+    ("UpSampling", layers.OneOrder(channels_first=True, spatial=2, count=None)),
+    (
+        """
+        BatchNorm_v1 GroupNorm InstanceNorm Pooling_v1 _contrib_BatchNormWithReLU
+        _contrib_SyncBatchNorm _image_normalize _sg_mkldnn_conv
+        """,
+        layers.OneOrder(channels_first=True),
+    ),
+    (
+        """
+        L2Normalization Pad SoftmaxActivation SoftmaxOutput _contrib_dequantize _contrib_quantize_v2
+        _npi_pad broadcast_like
+        """,
+        layers.OneOrder(),
+    ),
+    ("tile", layers.Tile()),
+    ("Custom", layers.Custom()),
+]
+
+RULES = {
+    name: rule
+    for names, rule in _TABLE
+    for name in (_words(names) if isinstance(names, str) else names)
+}
+
+
+def rule_for(node: Node) -> Rule:
+    return RULES.get(node.op) or Rule()
