@@ -1,9 +1,12 @@
-"""Makes MXNet's tools for whole graphs understand every pooling."""
+"""Passes over whole graphs, and what makes MXNet's own tools understand mxpool's operators."""
 
-from . import control_flow, onnx_export, plotting
+from . import onnx_export, plotting, runtime
+from .ir import GraphError
+
+__all__ = ["GraphError"]
 
 
 def install() -> None:
-    control_flow.install()
+    runtime.install()
     onnx_export.install()
     plotting.install()
