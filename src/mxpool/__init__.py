@@ -22,7 +22,15 @@ if _mxnet_was_in_use or importlib.util.find_spec("mxnet"):
     install(_mxnet_was_in_use)
 
     from . import gluon, graph
+    from .gluon.layouts import layout_report, to_channels_first, to_channels_last
     from .native.functions import max_unpool
 
     graph.install()
-    __all__ += ["gluon", "graph", "max_unpool"]
+    __all__ += [
+        "gluon",
+        "graph",
+        "layout_report",
+        "max_unpool",
+        "to_channels_first",
+        "to_channels_last",
+    ]

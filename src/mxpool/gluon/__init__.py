@@ -1,5 +1,5 @@
-"""Gluon blocks."""
+"""Gluon blocks, the model zoo, and the conversion of whole models between layouts."""
 
-from . import nn
+from . import model_zoo, nn
 
-__all__ = ["nn"]
+__all__ = ["model_zoo", "nn"]

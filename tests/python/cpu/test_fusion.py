@@ -1,0 +1,141 @@
+"""What a channels-last graph becomes when it is compiled."""
+
+import mxnet as mx
+import pytest
+from models import assert_near, assert_same_symbol, last, operators, values_for
+from mxnet import sym as F
+
+import mxpool
+from mxpool.graph.ir import Graph
+from mxpool.graph.runtime import specialise
+
+SHAPE = (4, 4, 4, 4)
+
+
+def conv(x, rank=2, **params):
+    return F.Convolution(x, kernel=(3,) * rank, pad=(1,) * rank, num_filter=4, **params)
+
+
+def norm(x, **params):
+    return F.BatchNorm(x, **{"fix_gamma": False, "eps": 0.1, "momentum": 0.5, **params})
+
+
+def fitted(symbol, shape=SHAPE, on_gpu=False, dtype="float32"):
+    return specialise(Graph.of(symbol), on_gpu, {"data": shape}, {"data": dtype})
+
+
+def shared(x):
+    y = conv(x)
+    return F.relu(norm(y)) + y
+
+
+def statistics(x):
+    y, mean, _ = norm(conv(x), output_mean_var=True)
+    return F.broadcast_add(y, F.BlockGrad(mean).reshape((1, -1, 1, 1)))
+
+
+#: Graphs, and the operators that run them, less "_contrib_".
+CHAINS = {
+    "norm and relu": (lambda x: F.relu(norm(conv(x))), "FusedConvolution"),
+    "stock's defaults": (lambda x: F.BatchNorm(conv(x, no_bias=True)), "FusedConvolution"),
+    "frozen norm": (lambda x: norm(conv(x), use_global_stats=True), "FusedConvolution"),
+    "clip": (lambda x: F.clip(conv(x), 0, 6), "FusedConvolution"),
+    "leaky": (lambda x: F.LeakyReLU(norm(conv(x)), slope=0.1), "FusedConvolution"),
+    "residual": (lambda x: F.Activation(norm(conv(x)) + x, "relu"), "FusedConvolution"),
+    "residual first": (lambda x: x + norm(conv(x)), "FusedConvolution"),
+    "projection": (lambda x: norm(conv(x)) + norm(conv(x)), "FusedConvolution FusedConvolution"),
+    "pre-activation": (lambda x: conv(F.relu(norm(x))), "FusedBatchNorm Convolution"),
+    "norm after relu": (lambda x: norm(F.relu(conv(x))), "FusedConvolution FusedBatchNorm"),
+    "sum after relu": (lambda x: F.relu(conv(x)) + x, "FusedConvolution elemwise_add"),
+    "two activations": (lambda x: F.clip(F.relu(conv(x)), 1, 2), "FusedConvolution clip"),
+    "negative slope": (lambda x: F.LeakyReLU(conv(x), slope=-1), "Convolution LeakyReLU"),
+    "sigmoid": (lambda x: F.Activation(conv(x), "sigmoid"), "Convolution Activation"),
+    "read twice": (shared, "Convolution FusedBatchNorm elemwise_add"),
+    "doubled": (lambda x: (y := conv(x)) + y, "Convolution elemwise_add"),
+    "also an output": (lambda x: F.Group([y := conv(x), F.relu(y)]), "Convolution relu"),
+    "would reorder variables": (
+        lambda x: F.LayerNorm(x, axis=1) + conv(x),
+        "LayerNorm Convolution elemwise_add",
+    ),
+    "concat": (
+        lambda x: F.concat(F.concat(conv(x), x), F.concat(x, x), dim=2),
+        "Convolution ConcatChannels ConcatChannels Concat",
+    ),
+    "transposes": (lambda x: F.LRN(conv(x), nsize=3), "Convolution MoveChannels LRN MoveChannels"),
+    "deconvolution": (
+        lambda x: F.relu(norm(F.Deconvolution(x, kernel=(2, 2), num_filter=4))),
+        "Deconvolution FusedBatchNorm",
+    ),
+    "statistics": (statistics, "Convolution BatchNorm BlockGrad Reshape Reshape broadcast_add"),
+}
+
+
+@pytest.mark.parametrize("fusion", ["1", "0"])
+@pytest.mark.parametrize("case", CHAINS)
+def test_chains(case, fusion, monkeypatch):
+    monkeypatch.setenv("MXPOOL_FUSION", fusion)
+    build, expected = CHAINS[case]
+    original = build(F.var("data"))
+    converted = mxpool.to_channels_last(original)
+    running = [op.removeprefix("_contrib_") for op in operators(fitted(converted))]
+    assert running == (expected.split() if fusion == "1" else operators(converted))
+    assert fitted(converted).symbol().list_outputs() == original.list_outputs()
+    assert_same_symbol(original, converted, {"data": SHAPE})
+    values = values_for(original, data=SHAPE)
+    for one, other in zip(
+        predict(converted, {**values, "data": last(values["data"])}),
+        predict(original, values),
+        strict=True,
+    ):
+        assert_near(one, last(other.asnumpy()))
+
+
+def predict(symbol, values):
+    outputs = mx.nd.CachedOp(symbol)(*(mx.nd.array(values[k]) for k in symbol.list_inputs()))
+    return outputs if isinstance(outputs, list) else [outputs]
+
+
+def test_channels_first_graphs_are_left_to_stock():
+    graph = F.relu(norm(conv(F.var("data")))).transpose((0, 2, 3, 1))
+    assert "_contrib_" not in graph.simple_bind(mx.cpu(), data=SHAPE).debug_str()
+
+
+def test_executors_and_hand_written_graphs_are_fused_too():
+    graph = F.relu(norm(conv(F.var("data"), layout="NHWC"), axis=-1))
+    executor = graph.simple_bind(mx.cpu(), data=SHAPE)
+    assert "Op:_contrib_FusedConvolution" in executor.debug_str()
+    assert list(executor.arg_dict) == graph.list_arguments()
+    wider = executor.reshape(allow_up_sizing=True, data=(2, 5, 9, 4))
+    assert wider.forward()[0].shape == (2, 5, 9, 4)
+
+
+def test_a_hook_sees_every_layer():
+    net = mx.gluon.nn.Conv2D(4, 3, activation="relu")
+    net, seen = mxpool.to_channels_last(net), []
+    net.initialize()
+    net.hybridize(static_alloc=False)
+    net.register_op_hook(lambda name, op, array: seen.append(op))
+    net(mx.nd.ones(SHAPE)).wait_to_read()
+    assert [op.decode() if isinstance(op, bytes) else op for op in seen] == [
+        "Convolution",
+        "Activation",
+    ]
+
+
+def test_a_wrong_shape_is_blamed_on_the_users_layer_and_forgotten():
+    net = mxpool.to_channels_last(mx.gluon.nn.Conv2D(4, 3, in_channels=3, prefix="stem_"))
+    net.initialize()
+    with pytest.raises(mx.MXNetError, match="stem_fwd"):
+        net(mx.nd.ones((1, 3, 8, 8)))
+    assert net(mx.nd.ones((1, 8, 8, 3))).shape == (1, 6, 6, 4)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_the_graph_for_a_gpu_has_stocks_operators_only(rank):
+    """It is run on the CPU here."""
+    shape = (4,) * (rank + 2)
+    x = F.relu(norm(conv(F.var("data"), rank, num_group=2)))
+    original = F.Deconvolution(x, kernel=(2,) * rank, num_filter=6)
+    lowered = fitted(mxpool.to_channels_last(original), shape, on_gpu=True).symbol()
+    assert not any(word in lowered.tojson() for word in ("weight_layout", "_contrib_"))
+    assert_same_symbol(original, lowered, {"data": shape})

@@ -1,0 +1,245 @@
+"""Each operator's layout rule, between two convolutions, against the graph that it came from."""
+
+import mxnet as mx
+import numpy as np
+import pytest
+from models import assert_near, assert_same_symbol, first, last, noise, operators
+from mxnet import sym as F
+
+import mxpool
+from mxpool.graph.layout import rules, table
+
+#: Unequal lengths show a wrong shape. Equal ones show wrong values that would still fit.
+SHAPES = {"unequal": (2, 3, 6, 8, 10), "equal": (4, 4, 4, 4, 4)}
+
+
+def conv(x, rank=2, name=None, size=3, **params):
+    return F.Convolution(
+        x, kernel=(size,) * rank, pad=(size // 2,) * rank, num_filter=4, name=name, **params
+    )
+
+
+def parameter(*shape):
+    return F.var("some_weight", shape=shape)
+
+
+def gate(x, rank):
+    pooled = F.FullyConnected(F.Pooling(x, global_pool=True, pool_type="avg"), num_hidden=4)
+    return F.broadcast_mul(x, F.sigmoid(pooled).reshape((0, -1) + (1,) * rank))
+
+
+@mx.operator.register("running_total")
+class RunningTotal(mx.operator.CustomOpProp):
+    class Operator(mx.operator.CustomOp):
+        def forward(self, is_train, req, in_data, out_data, aux):
+            self.assign(out_data[0], req[0], in_data[0].asnumpy().cumsum(-1))
+
+        def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+            self.assign(in_grad[0], req[0], out_grad[0].asnumpy()[..., ::-1].cumsum(-1)[..., ::-1])
+
+    def create_operator(self, ctx, shapes, dtypes):
+        return self.Operator()
+
+
+#: Functions of a feature map with 4 channels, and its spatial rank, that need no transpose.
+FLOWS = {
+    "grouped": lambda x, r: conv(x, r, num_group=2, stride=(2,) * r, no_bias=True),
+    "max pooling": lambda x, r: F.Pooling(x, kernel=(2,) * r, stride=(2,) * r),
+    "global pooling": lambda x, r: F.Pooling(x, global_pool=True, pool_type="avg"),
+    "adaptive pooling": lambda x, r: F.Pooling(x, output_size=3, pool_type="avg"),
+    "unpooling": lambda x, r: mxpool.max_unpool(
+        *F.Pooling(x, kernel=(2,) * r, stride=(2,) * r, return_indices=True),
+        kernel=(2,) * r,
+        stride=(2,) * r,
+    ),
+    "batch norm": lambda x, r: F.relu(F.BatchNorm(x, fix_gamma=False)),
+    "layer norm": lambda x, r: F.LayerNorm(x, axis=1),
+    "leaky": lambda x, r: F.LeakyReLU(F.LeakyReLU(x, slope=0.1), act_type="elu"),
+    "prelu": lambda x, r: F.LeakyReLU(x, act_type="prelu"),
+    "shared prelu": lambda x, r: F.LeakyReLU(x, parameter(1), act_type="prelu"),
+    "softmax": lambda x, r: F.softmax(x, axis=1) + F.log_softmax(x),
+    "arithmetic": lambda x, r: F.add_n(x * F.tanh(x), 2 / (F.abs(x) + 1), F.clip(x, 0, 1)),
+    "where": lambda x, r: F.where(x > 0, x, F.sin(x)),
+    "gate": gate,
+    "scale": lambda x, r: F.broadcast_mul(parameter(1, 4, *(1,) * r), x),
+    "scale of lower rank": lambda x, r: F.broadcast_add(x, parameter(4, *(1,) * r)),
+    "constant": lambda x, r: F.broadcast_add(x, F.ones((1,))),
+    "multicast": lambda x, r: F.add_n(*F.amp_multicast(x, F.relu(x), num_outputs=2)),
+    "concat": lambda x, r: F.concat(x, F.concat(x, x * 2).slice_axis(1, 2, 6), dim=-1),
+    "split": lambda x, r: F.concat(*list(F.split(x, 2))[::-1], dim=2),
+    "split at": lambda x, r: F.split_v2(x, (1,), axis=2)[1],
+    "slice": lambda x, r: F.slice(x, begin=(None, 1, 1), end=(None, 3, None)),
+    "strided slice": lambda x, r: F.slice(x, (0, 0, None), (2, 4, None), (1, 2, -1)),
+    "slice like": lambda x, r: F.slice_like(x, F.slice_axis(x, 2, 0, 3), axes=(2,)),
+    "repeat": lambda x, r: F.flip(F.repeat(x, 2, axis=-1), axis=(1, 2)),
+    "dropout": lambda x, r: F.Dropout(x, p=0, axes=(2,)),
+    "channel mean": lambda x, r: F.broadcast_sub(x, F.mean(x, axis=1, keepdims=True)),
+    "excluding": lambda x, r: F.broadcast_sub(x, F.max(x, axis=1, exclude=True, keepdims=True)),
+    "total": lambda x, r: F.broadcast_sub(x, F.mean(x, keepdims=True)),
+    "norm": lambda x, r: F.broadcast_div(x, F.norm(x, axis=1, keepdims=True)),
+    "broadcast to": lambda x, r: F.sum(x, 1, keepdims=True).broadcast_to((0, 3) + (0,) * r),
+    "broadcast axis": lambda x, r: F.sum(x, 2, keepdims=True).broadcast_axes(2, 3),
+    "there and back": lambda x, r: F.relu(x.swapaxes(1, 2)).swapaxes(2, 1),
+}
+#: Functions of an NCHW feature map that get a transpose on each side.
+WRAPPED = {
+    "LRN": lambda x: F.LRN(x, nsize=3),
+    "InstanceNorm": F.InstanceNorm,
+    "UpSampling": lambda x: F.UpSampling(x, scale=2, sample_type="nearest"),
+    "_contrib_BilinearResize2D": lambda x: F.contrib.BilinearResize2D(x, height=5, width=7),
+    "Pad": lambda x: F.pad(x, "reflect", (0, 0, 0, 0, 1, 2, 0, 1)),
+    "L2Normalization": lambda x: F.L2Normalization(x, mode="channel"),
+    "depth_to_space": lambda x: F.depth_to_space(x, 2),
+    "tile": lambda x: F.tile(x, (2, 1)),
+    "Custom": lambda x: F.Custom(x, op_type="running_total"),
+    "BatchNorm": lambda x: F.BatchNorm(x, axis=2),
+    "FullyConnected": lambda x: F.FullyConnected(x, num_hidden=5, flatten=False),
+    "Reshape": lambda x: x.reshape((0, -4, 2, -1, -2)).reshape((0, -3, -2)),
+}
+#: Functions of an NCHW feature map, and whether their result is an image.
+ENDINGS = {
+    "dense": (lambda x: F.FullyConnected(x, num_hidden=3), False),
+    "flatten": (F.flatten, False),
+    "spatial mean": (lambda x: F.mean(x, axis=(2, 3)), False),
+    "channel sum": (lambda x: F.sum(x, axis=1), False),
+    "row sum": (lambda x: F.sum(x, axis=2), True),
+    "batch sum": (lambda x: F.sum(x, axis=0), False),
+    "sum": (F.sum, False),
+    "argmax": (lambda x: F.broadcast_add(F.argmax(x, axis=1), F.sum(x)), False),
+    "flat argmax": (lambda x: F.argmax(x) + F.sum(x), False),
+    "squeeze": (lambda x: F.max(x, axis=(2, 3), keepdims=True).squeeze((2, 3)), False),
+    "squeezing split": (lambda x: F.split(x, 4, squeeze_axis=True)[2], False),
+    "own transpose": (lambda x: x.transpose((0, 2, 3, 1)), False),
+    "reversed": (F.transpose, False),
+    "rows and columns swapped": (lambda x: x.swapaxes(2, 3), True),
+    "sorted": (lambda x: x.reshape((0, 0, -1)).sort(axis=2), False),
+    "pixel shuffle": (mx.gluon.contrib.nn.PixelShuffle2D(2), True),
+    "unknown rank": (lambda x: F.broadcast_mul(x, F.take(x, F.zeros(1))), True),
+}
+
+
+@pytest.fixture(params=SHAPES)
+def shape(request):
+    return SHAPES[request.param]
+
+
+def check_both_ways(original, shape, spatial=None):
+    """The channels-last form, once it and its own channels-first form have been checked."""
+    converted = mxpool.to_channels_last(original)
+    assert_same_symbol(original, converted, {"data": shape}, spatial=spatial)
+    back = mxpool.to_channels_first(converted, output_layout=_as_first(spatial))
+    assert_same_symbol(original, back, {"data": shape}, move=lambda x: x)
+    assert "weight_layout" not in back.tojson()
+    return converted, back
+
+
+def _as_first(spatial):
+    return "unchanged" if spatial == [False] else "channels_first"
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("case", FLOWS)
+def test_layout_flows(case, rank, shape):
+    original = conv(FLOWS[case](conv(F.var("data"), rank), rank), rank)
+    converted, back = check_both_ways(original, shape[: rank + 2])
+    assert "transpose" not in operators(converted) + operators(back)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_deconvolution(rank):
+    graph = F.Deconvolution(
+        F.var("data"), F.var("weight"), kernel=(2,) * rank, stride=(2,) * rank, num_filter=5
+    )
+    x, w = noise((2, 3, 3, 4, 5)[: rank + 2]), noise((3, 5) + (2,) * rank)
+    expected = sum(np.kron(x[:, [c]], w[[c]]) for c in range(3))  # each value stamps the kernel
+    converted = mxpool.to_channels_last(graph)
+    (y,) = converted.eval(data=mx.nd.array(last(x)), weight=mx.nd.array(w))
+    assert_near(first(y.asnumpy()), expected)
+    assert operators(converted) == ["Deconvolution"]
+
+
+@pytest.mark.parametrize("case", WRAPPED)
+def test_any_other_operator_gets_transposes(case, shape):
+    original = conv(WRAPPED[case](conv(F.var("data"), name="before")), name="after")
+    converted, back = check_both_ways(original, shape[:4])
+    into, out_of = mxpool.layout_report(converted).transposes
+    assert (into.source, into.readers) == ("before", (case,)) and case in into.reason
+    assert out_of.reason == "Convolution 'after' runs in NHWC"
+    assert operators(back) == operators(original)
+
+
+@pytest.mark.parametrize("case", sorted(WRAPPED.keys() - {"Reshape"}))
+def test_an_image_is_known_through_them(case):
+    original = WRAPPED[case](conv(WRAPPED[case](F.var("data"))))
+    check_both_ways(original, (4, 4, 4, 4))
+
+
+def test_transposes_between_two_of_them_cancel():
+    x = F.relu(F.LRN(conv(F.var("data")), nsize=3))
+    converted, _ = check_both_ways(conv(F.InstanceNorm(x)), (2, 3, 5, 7))
+    assert operators(converted).count("transpose") == 2
+
+
+def test_one_transpose_serves_every_reader():
+    x = conv(F.var("data"))
+    converted, _ = check_both_ways(F.LRN(x, nsize=3) + F.InstanceNorm(x), (2, 3, 5, 7))
+    assert operators(converted).count("transpose") == 2
+
+
+@pytest.mark.parametrize("case", ENDINGS)
+def test_endings(case, shape):
+    ending, is_image = ENDINGS[case]
+    original = ending(conv(F.var("data")))
+    converted, _ = check_both_ways(original, shape[:4], [is_image])
+    assert converted.list_outputs() == original.list_outputs()
+
+
+def test_a_single_pixel_needs_no_transpose_before_dense():
+    pooled = F.contrib.AdaptiveAvgPooling2D(conv(F.var("data")), output_size=1)
+    original = F.FullyConnected(F.relu(conv(pooled, size=1)), num_hidden=3)
+    converted, back = check_both_ways(original, (2, 3, 5, 7))
+    assert operators(converted) == ["Convolution", "Pooling", *operators(original)[2:]]
+    assert operators(back) == operators(original)
+
+
+def test_dropout_shares_its_mask_along_the_same_axes():
+    x = F.Dropout(F.Pooling(F.var("data"), kernel=(1, 1)), p=0.5, axes=(2, 3), mode="always")
+    (y,) = mxpool.to_channels_last(x).eval(data=mx.nd.ones((8, 8, 8, 8)))
+    y = y.asnumpy()
+    assert (y == y[:, :1, :1]).all() and set(np.unique(y[0:4, 0, 0])) == {0, 2}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs(seed):
+    rng = np.random.default_rng(seed)
+    keeping = ("batch norm", "prelu", "softmax", "where", "gate", "channel mean", "norm")
+    steps = [
+        *(lambda x, name=name: FLOWS[name](x, 2) for name in keeping),
+        *(WRAPPED[name] for name in ("LRN", "InstanceNorm", "Reshape", "BatchNorm")),
+        *[lambda x: x.transpose(rng.permutation(4).tolist()), lambda x: conv(x) / 6] * 3,
+        lambda x: x + tensors[rng.integers(len(tensors))],
+        lambda x: F.broadcast_mul(x, F.mean(tensors[-1], axis=int(rng.integers(4)))),
+        lambda x: F.concat(x, tensors[0], dim=(a := int(rng.integers(4)))).slice_axis(a, 2, 6),
+        lambda x: F.Pooling(x, kernel=(3, 3), pad=(1, 1), pool_type="avg", layout="NHWC"),
+    ]
+    tensors = [conv(F.var("data")) / 6]
+    for _ in range(10):
+        tensors.append(steps[rng.integers(len(steps))](tensors[-rng.integers(1, 3) % len(tensors)]))
+    original = F.Group(tensors[-2:])
+    for convert, move in ((mxpool.to_channels_last, last), (mxpool.to_channels_first, np.array)):
+        converted = convert(original, output_layout="unchanged")
+        assert_same_symbol(
+            original, converted, {"data": (4, 4, 4, 4)}, spatial=[False, False], move=move
+        )
+
+
+def test_the_table_names_real_operators():
+    assert not table.RULES.keys() - set(mx.operator.get_all_registered_operators())
+
+
+def test_one_rule_makes_an_operator_layout_aware(monkeypatch):
+    original = conv(F.cumsum(conv(F.var("data")), axis=2))
+    assert operators(mxpool.to_channels_last(original)).count("transpose") == 2
+    monkeypatch.setitem(table.RULES, "_np_cumsum", rules.Along("axis", None))
+    converted, _ = check_both_ways(original, (2, 3, 5, 7))
+    assert "transpose" not in operators(converted)
