@@ -7,6 +7,7 @@ import importlib.util
 import platform
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 from . import __version__
@@ -68,6 +69,57 @@ def _demo(_: argparse.Namespace) -> None:
     demo()
 
 
+def _choices(given: list[str] | None, default: str) -> str | dict[str, str]:
+    """A lone LAYOUT, or NAME=LAYOUT for some tensors."""
+    if not given or (len(given) == 1 and "=" not in given[0]):
+        return given[0] if given else default
+    if not all("=" in each for each in given):
+        sys.exit(f"mxpool: several layouts must each be NAME=LAYOUT, but got {' and '.join(given)}")
+    return dict(each.rsplit("=", 1) for each in given)
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    _require_mxnet()
+    from .graph import GraphError, checkpoint
+    from .graph.layout.options import Goal
+
+    ends = (_choices(each, arguments.to) for each in (arguments.inputs, arguments.outputs))
+    try:
+        with warnings.catch_warnings(record=True) as notes:
+            goal = Goal(arguments.to == "channels_last", *ends)
+            paths, report = checkpoint.convert(
+                arguments.graph, arguments.params, arguments.prefix, goal
+            )
+    except (GraphError, OSError) as error:
+        sys.exit(f"mxpool: {error}")
+    for note in notes:
+        print(f"mxpool: warning: {note.message}", file=sys.stderr)
+    print(report, *(f"wrote {path}" for path in paths), sep="\n")
+
+
+def _add_convert(convert: argparse.ArgumentParser) -> None:
+    convert.add_argument("graph", type=Path, help="a model's -symbol.json")
+    convert.add_argument("params", type=Path, nargs="?", help="its .params")
+    convert.add_argument("--to", required=True, choices=["channels_last", "channels_first"])
+    convert.add_argument(
+        "-o",
+        "--output",
+        dest="prefix",
+        required=True,
+        help="write PREFIX-symbol.json and PREFIX-0000.params, or into PREFIX if it is a directory",
+    )
+    for end in ("input", "output"):
+        convert.add_argument(
+            f"--{end}-layout",
+            dest=f"{end}s",
+            action="append",
+            metavar="[NAME=]LAYOUT",
+            help=f"of image {end}s, or of one {end}: channels_last, channels_first, unchanged, or "
+            "a layout such as NHWC (default: as --to)",
+        )
+    convert.set_defaults(do=_convert)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="mxpool", description="Right and fast pooling for MXNet.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -81,6 +133,7 @@ def main() -> None:
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER)
     run.set_defaults(do=_run)
+    _add_convert(commands.add_parser("convert", help="rewrite a saved model for another layout"))
     arguments = parser.parse_args()
     try:
         arguments.do(arguments)
