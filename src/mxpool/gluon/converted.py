@@ -78,7 +78,7 @@ class _Converted(HybridBlock):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `pickle` and `deepcopy`, which can neither name the class nor copy a CachedOp."""
-        state = {**vars(self), "_cached_op": None, "_by_mode": {}}
+        state: dict[str, Any] = {**vars(self), "_cached_op": None, "_by_mode": {}}
         return _blank, (self._original, self._goal), state
 
     def hybridize(
