@@ -96,7 +96,8 @@ def _routine(
 
 def routines(layer: Layer[Any], attributes: Attributes, context: str) -> Reply:
     """The distinct routines, and then which of them is each mode's forward and backward pass."""
-    purpose, given, given_dtypes, gpu, threads = read_use(context)
+    purpose, given, given_dtypes, gpu, rest = read_use(context)
+    threads = int(rest.rpartition(";")[2])
     params = layer.params.parse(attributes)
     if gpu is not None:
         layer.check_runs_on_gpu(params)
@@ -118,13 +119,13 @@ def routines(layer: Layer[Any], attributes: Attributes, context: str) -> Reply:
         differentiated = recorded and not (modal and mode is Mode.INFER)
         chosen.append((mode if modal else Mode.TRAIN, True) if differentiated else None)  # type: ignore[arg-type]
     distinct = [each for each in dict.fromkeys(chosen) if each]
-    with team_of(int(threads)):
+    with team_of(threads):
         size, dtype = arrays["output"]
         passes = layer.passes(params, sizes, dtype) if size else None
         built = [_routine(passes, node, arrays, *each) for each in distinct]
     yield len(built)
     for routine in built:
-        yield from _routine_fields(routine, int(threads))
+        yield from _routine_fields(routine, threads)
     yield from (distinct.index(each) if each else -1 for each in chosen)
 
 

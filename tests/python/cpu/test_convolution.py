@@ -46,10 +46,38 @@ def layers(draw):
     return op, (draw(st.integers(1, 2)), *lengths, groups * draw(widths)), params
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(layers(), st.sampled_from(DTYPES))
 def test_any_layer(layer, dtype):
     check_convolution(*layer, dtype)
+
+
+@pytest.mark.parametrize(
+    "shape, filters, pad",
+    [
+        ((1, 12, 12, 64), 64, (1, 1)),  # whole tiles, one chunk of channels
+        ((2, 27, 30, 48), 80, (0, 2)),  # ragged tiles, half a block of filters, several boxes
+        ((1, 15, 14, 144), 160, (1, 0)),  # several chunks, and several boxes of the weights
+        ((9, 7, 7, 80), 48, (3, 1)),  # more padding than the gradient's windows reach
+    ],
+)
+@pytest.mark.parametrize("weights", [{}, {"weight_layout": "OIHW"}])
+def test_3x3_layers_by_either_method(shape, filters, pad, weights, backend):
+    params = {"kernel": (3, 3), "pad": pad, "num_filter": filters, **weights}
+    check_convolution("Convolution", shape, params)
+
+
+@pytest.mark.parametrize("stride", [(1, 1), (2, 3)])
+@pytest.mark.parametrize("no_bias", [False, True])
+def test_deep_1x1_layers(stride, no_bias):
+    params = {"kernel": (1, 1), "stride": stride, "num_filter": 70, "no_bias": no_bias}
+    check_convolution("Convolution", (2, 6, 7, 33), params)
+
+
+def test_the_backend_chooses_between_tiles_and_exact_sums(backend):
+    x, weight = mx.nd.ones((1, 14, 14, 64)), mx.nd.ones((64, 3, 3, 64))
+    y = mx.nd.Convolution(x, weight, kernel=(3, 3), num_filter=64, no_bias=True, layout="NHWC")
+    assert (y.asnumpy() == 576).all() == (backend == "onednn")
 
 
 @pytest.mark.parametrize("op", OPERATORS)

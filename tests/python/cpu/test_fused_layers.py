@@ -115,6 +115,11 @@ def test_channels_and_rows_around_vectors_and_boxes(channels):
     check((3, channels, 9, 11), None, NORM, False, "relu", grad_req="add")
 
 
+@pytest.mark.parametrize("norm", [None, NORM])
+def test_stages_after_winograds_method(norm):
+    check((2, 64, 15, 13), {"kernel": (3, 3), "pad": (1, 1), "num_filter": 48}, norm, True, None)
+
+
 def test_gradients_are_added():
     check((2, 5, 7, 6), CONVOLUTION, NORM, True, "leaky", grad_req="add")
 
@@ -204,6 +209,6 @@ def test_errors_name_their_cause():
     "name, features, onednn", [("haswell", "+avx2,+f16c,+fma", "AVX2"), ("x86-64", "", "SSE41")]
 )
 def test_narrower_vectors(name, features, onednn):
-    chosen = "gradients_are_added or around_vectors or (move_channels and float32)"
+    chosen = "gradients_are_added or winograd or around_vectors or (move_channels and float32)"
     settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "DNNL_MAX_CPU_ISA": onednn}
-    assert "7 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)
+    assert "9 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)

@@ -1,5 +1,7 @@
 #include "answers.h"
 
+#include <cstdlib>
+
 namespace mxpool {
 
 Oracle oracle = nullptr;
@@ -96,8 +98,9 @@ std::string to_text(const std::vector<int>& dtypes) {
 std::string to_text(const mxnet::ShapeVector& shapes, const std::vector<int>& dtypes,
                     mxnet::Context context) {
   const bool on_cpu = context.dev_mask() == mshadow::cpu::kDevMask;
+  const char* backend = std::getenv("MXPOOL_BACKEND");
   return to_text(shapes) + ';' + to_text(dtypes) + ';' +
-         (on_cpu ? "cpu" : std::to_string(context.dev_id)) + ';';
+         (on_cpu ? "cpu" : std::to_string(context.dev_id)) + ';' + (backend ? backend : "");
 }
 
 }  // namespace mxpool

@@ -118,7 +118,7 @@ struct Plan {
 const char* purpose(const NodeAttrs& attrs);
 std::string to_text(const mxnet::ShapeVector& shapes);
 std::string to_text(const std::vector<int>& dtypes);
-// The shapes, dtypes and device of one use of a node.
+// The shapes, dtypes, device and preferred backend of one use of a node.
 std::string to_text(const mxnet::ShapeVector&, const std::vector<int>& dtypes, mxnet::Context);
 
 // Each thread has its own memory of answers, so there is no lock for a fork to inherit. Whoever

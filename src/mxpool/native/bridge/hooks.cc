@@ -1,5 +1,4 @@
 // The hooks that MXNet calls while it builds a graph, and their installation.
-#include <cstdlib>
 #include <set>
 
 #include "operator.h"
@@ -101,7 +100,6 @@ bool infer_storage(const Computation& self, const NodeAttrs& attrs, int device, 
 mxnet::OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet::Context context,
                                const ShapeVector& shapes, const Ints& dtypes) {
   std::string use = to_text(shapes, dtypes, context);
-  if (const char* backend = std::getenv("MXPOOL_BACKEND")) use += backend;
   const auto plan = ask<Plan>(op.name, attrs.dict, purpose(attrs) + (';' + use));
   last_state_is_eager = plan->brief && is_imperative(attrs);
   return mxnet::OpStatePtr::Create<State>(

@@ -105,7 +105,7 @@ std::vector<mxnet::ResourceRequest> resources(const Layer&, const NodeAttrs&, in
 mxnet::OpStatePtr create_state(const Layer& layer, const NodeAttrs& attrs, mxnet::Context context,
                                const ShapeVector& shapes, const Ints& dtypes) {
   const int threads = recommended_threads(openmp(), true);
-  const std::string use = to_text(shapes, dtypes, context) + std::to_string(threads);
+  const std::string use = to_text(shapes, dtypes, context) + ';' + std::to_string(threads);
   const auto routines = ask<Routines>(layer.name, attrs.dict, purpose(attrs) + (';' + use));
   return mxnet::OpStatePtr::Create<LayerState>(
       LayerState{layer.describe(attrs), routines, threads, kInferMode});

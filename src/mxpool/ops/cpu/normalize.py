@@ -24,6 +24,11 @@ def _before_activation(cell: Cell, x: Value, residual: Value, moments: Value) ->
     return v.either(given(residual), lambda: t + cell.load(residual), lambda: t)
 
 
+def activated(t: Value, slope: Value, low: Value, high: Value) -> Value:
+    t = v.where(t < 0, t * slope, t)
+    return v.minimum(high, v.maximum(low, t))  # in this order NaN stays NaN
+
+
 def _gated(cell: Cell, dy: Value, t: Value) -> Value:
     """The gradient of the activation's input `t`. The numbers are an `Activation`."""
     slope, _, high, closed_up_to = cell.numbers(4)
@@ -71,10 +76,8 @@ def fold_bias(cell: Cell, bias: Value, moments: Value, folded: Value) -> None:
 
 
 def apply(cell: Cell, x: Value, residual: Value, moments: Value, y: Value) -> None:
-    slope, low, high = cell.numbers(3)
     t = _before_activation(cell, cell.load(x), residual, moments)
-    t = v.where(t < 0, t * slope, t)
-    cell.store(y, v.minimum(high, v.maximum(low, t)))  # in this order NaN stays NaN
+    cell.store(y, activated(t, *cell.numbers(3)))
 
 
 def gate(
@@ -92,7 +95,13 @@ def gate(
 
 
 def parameter_gradients(
-    cell: Cell, gated: Value, moments: Value, d_gamma: Value, d_beta: Value, terms: Value
+    cell: Cell,
+    gated: Value,
+    moments: Value,
+    d_gamma: Value,
+    d_beta: Value,
+    d_bias: Value,
+    terms: Value,
 ) -> None:
     """Also the two `terms` through which a batch's statistics add to the data's gradient.
 
@@ -103,6 +112,8 @@ def parameter_gradients(
     scale, inverse = (cell.get(moments, row).to(F64) for row in (SCALE, INVERSE_STD))
     cell.put(d_beta, total)
     cell.put(d_gamma, v.where(learns_gamma > 0, product * inverse, 0.0))
+    shifted = v.where(share > 0, 0.0, total * scale)  # a batch's mean takes a bias out again
+    v.either(given(d_bias), lambda: cell.store(d_bias, shifted), lambda: None)
     for row, term in enumerate((product * inverse * inverse, total)):
         cell.put(terms, v.where(share > 0, term * scale * share, 0.0), row)
 

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import math
 
-from ..cpu import normalize
+from ..backends import preference
 from ..cpu.sweep import Matrix
 from ..dtypes import DTYPES, DType
 from ..layout import Shape
+from ..onednn import pointwise
 from ..onednn.convolution import Direct
 from ..routine import NOTHING, Array, Mode, Routine, Space
+from ..winograd import method as winograd
 from .epilogue import Stages
 from .params import Convolution, Epilogue
+from .totals import sum_rows
 
 _FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
+
+
+def _method(params: Convolution, data: Shape, dtype: DType) -> type[Direct]:
+    if preference() != "onednn" and winograd.takes(params, data, dtype):
+        return winograd.Winograd
+    return pointwise.Pointwise if pointwise.takes(params, data, dtype) else Direct
 
 
 class Convolver:
@@ -24,23 +33,22 @@ class Convolver:
         self.epilogue = params if isinstance(params, Epilogue) else Epilogue()
         *positions, filters = params.output_shape(data)
         self.matrix = Matrix(math.prod(positions), filters, dtype)
-        self.method = Direct(params, data, dtype)
+        self.method = _method(params, data, dtype)(params, data, dtype)
         self._bias = None if params.no_bias else dtype
 
     def forward(self, routine: Routine, mode: Mode) -> None:
         stages = Stages(self.epilogue, self.matrix, routine, mode)
         if mode is Mode.INFER:
             return self._infer(routine, stages)
-        apart = routine["convolved"] != NOTHING
-        forward = self.method.forward(self._bias, Epilogue() if apart else self.epilogue)
-        packed = routine.allocate(forward.nbytes)  # weights in training do not last
-        forward.pack(routine, routine["weight"], NOTHING, packed)
-        results = (NOTHING, routine["convolved"])
-        if not apart:
+        inputs, convolved = (
+            (routine[name] for name in ("data", "weight", "bias")),
+            routine["convolved"],
+        )
+        if convolved == NOTHING:
             results = (routine["residual"], routine["output"])
-        forward.run(routine, routine["data"], packed, routine["bias"], *results)
-        if apart:
-            stages.forward(routine["convolved"])
+            return self.method.forward_once(routine, self.epilogue, *inputs, *results)
+        self.method.forward_once(routine, Epilogue(), *inputs, NOTHING, convolved)
+        stages.forward(convolved)
 
     def _infer(self, routine: Routine, stages: Stages) -> None:
         folds = routine["moments"] != NOTHING
@@ -63,11 +71,9 @@ class Convolver:
 
     def backward(self, routine: Routine, mode: Mode) -> None:
         dy = self._through_stages(routine, Stages(self.epilogue, self.matrix, routine, mode))
-        if routine["d_bias"] != NOTHING:
+        if routine["d_bias"] != NOTHING and routine["moments"] == NOTHING:
             with routine.only_for(routine["d_bias"]):
-                sums = routine.allocate(self.matrix.sums_nbytes)
-                routine.run(self.matrix.per_element(normalize.sum_rows), dy, sums)
-                routine.run(self.matrix.per_channel(normalize.store_total), sums, routine["d_bias"])
+                sum_rows(routine, self.matrix, dy, routine["d_bias"])
         with routine.only_for(routine["d_weight"]):
             self.method.weight_gradient(routine, dy, routine["data"], routine["d_weight"])
         with routine.only_for(routine["d_data"]):

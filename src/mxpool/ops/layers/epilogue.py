@@ -85,7 +85,8 @@ class Stages:
         sums = self.gate(x, gated)
         numbers = (self.by_batch / matrix.rows, not self.params.fix_gamma)
         launch = matrix.per_channel(normalize.parameter_gradients, numbers)
-        routine.run(launch, sums, moments, routine["d_gamma"], routine["d_beta"], terms)
+        gradients = (routine[name] for name in ("d_gamma", "d_beta", "d_bias"))
+        routine.run(launch, sums, moments, *gradients, terms)
         if self.by_batch:
             launch = matrix.per_channel(normalize.update_moving, [self.params.momentum])
             routine.run(launch, moments, routine["moving_mean"], routine["moving_var"])

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from ..dtypes import DType
 from ..layers.params import Convolution, Epilogue
 from ..layout import Shape
-from ..routine import Array, Routine
+from ..routine import NOTHING, Array, Routine
 from . import library as dnnl
 from .primitives import Handle, Primitive, attributes, reorder, tensor
 
 
-def _strides(shape: Shape) -> Shape:
+def strides_of(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -43,10 +43,10 @@ class Direct:
     def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
         self.params, self.dtype = params, dtype
         self._x, self._y = (
-            tensor(_channels_second(shape), dtype, _channels_second(_strides(shape)))
+            tensor(_channels_second(shape), dtype, _channels_second(strides_of(shape)))
             for shape in (data, params.output_shape(data))
         )
-        dims, strides = self._weight_axes(data)
+        dims, strides = self.weight_axes = self._weight_axes(data)
         self._weight, self._any_weight = tensor(dims, dtype, strides), tensor(dims, dtype)
         self._filters = dims[: -1 - params.rank]
         padding = tuple(params.padding(axis, length) for axis, length in enumerate(data[1:-1]))
@@ -55,7 +55,7 @@ class Direct:
     def _weight_axes(self, data: Shape) -> tuple[Shape, Shape]:
         """Lengths and strides in oneDNN's order: groups if any, filters, channels, taps."""
         shape, groups = self.params.weight_shape(data), self.params.num_group
-        axes = [shape, _strides(shape)]
+        axes = [shape, strides_of(shape)]
         if self.params.weight_order.channels_last:
             axes = list(map(_channels_second, axes))
         (outer, inner, *taps), (outer_step, inner_step, *tap_steps) = axes
@@ -106,6 +106,14 @@ class Direct:
 
         role = dnnl.ARG_WEIGHTS
         return Forward(primitive.format(role), primitive.nbytes(role), pack, run)
+
+    def forward_once(self, routine: Routine, epilogue: Epilogue, *arrays: Array) -> None:
+        """With weights that will have changed by the next pass: (x, weight, bias, residual, y)."""
+        x, weight, *rest = arrays
+        forward = self.forward(None if self.params.no_bias else self.dtype, epilogue)
+        packed = routine.allocate(forward.nbytes)
+        forward.pack(routine, weight, NOTHING, packed)
+        forward.run(routine, x, packed, *rest)
 
     @cached_property
     def _hint(self) -> Primitive:

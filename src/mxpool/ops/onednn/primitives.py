@@ -48,10 +48,9 @@ class Handle:
         _check(dnnl.call(name, self, *arguments), name)
 
 
-def tensor(dims: Shape, dtype: DType, strides: Shape | None = None) -> Handle:
-    """Without strides, a primitive chooses the format."""
-    kind, format_ = ("strides", strides) if strides else ("tag", dnnl.ANY_FORMAT)
-    name = f"memory_desc_create_with_{kind}"
+def tensor(dims: Shape, dtype: DType, format_: Shape | int = dnnl.ANY_FORMAT) -> Handle:
+    """The format is strides or one of oneDNN's tags. By default a primitive chooses it."""
+    name = f"memory_desc_create_with_{'tag' if isinstance(format_, int) else 'strides'}"
     return Handle("memory_desc", name, len(dims), dims, _TYPES[dtype.name], format_)
 
 

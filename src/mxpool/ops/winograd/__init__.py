@@ -1,0 +1,6 @@
+"""3x3 convolution by Winograd's minimal filtering, with a quarter of the multiplications.
+
+oneDNN's direct convolution already runs at the processor's peak, and its x86 builds have no
+Winograd. A tile of 4x4 outputs is ``A (sum over channels of (G w G') * (B x B')) A'`` for the 6x6
+inputs x around it, so the sum is 36 matrix products.
+"""
