@@ -84,7 +84,7 @@ def parse_options() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("suite", nargs="?", default="zoo", choices=SUITES)
-    add("--peers", required=True, help="the Python that has requirements.txt")
+    add("--peers", help="the Python that has requirements.txt")
     add("--engines", nargs="+", default=report.PEERS, choices=ENGINES, help="what to compare with")
     add("--threads", type=int, default=2)
     add("--avx2", action="store_true", help="hold the engines to AVX2")
@@ -92,7 +92,10 @@ def parse_options() -> argparse.Namespace:
     add("--seed", type=int, default=random.randrange(10**6))
     add("--only", default="", help="a regular expression that a row must match")
     add("--chart", type=Path, help="an SVG file to draw the gains in")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if not options.peers and (peers := [name for name in options.engines if ENGINES[name][1]]):
+        parser.error(f"--peers is needed for {', '.join(peers)}")
+    return options
 
 
 def main() -> None:

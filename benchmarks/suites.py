@@ -137,6 +137,15 @@ def variants(seed: int) -> Iterator[Case]:
         )
 
 
+def families(_: int) -> Iterator[Case]:
+    """One zoo network of each family, channels-last against stock's best."""
+    names = ("alexnet", "densenet121", "inceptionv3", "mobilenet1.0", "mobilenetv2_1.0")
+    names += ("resnet50_v1", "resnet50_v2", "squeezenet1.1", "vgg16")
+    for train, batch, name in itertools.product((False, True), (1, 8), names):
+        side = 299 if name == "inceptionv3" else 224
+        yield Case((batch, 3, side, side), {"model": name}, True, train, interface="model")
+
+
 def tiny(_: int) -> Iterator[Case]:
     """The cost of a call."""
     for interface in ("nd", "hybrid", "executor", "npx"):
@@ -145,4 +154,6 @@ def tiny(_: int) -> Iterator[Case]:
         )
 
 
-SUITES = {each.__name__: each for each in (zoo, kinds, models, large, sweep, variants, tiny)}
+SUITES = {
+    each.__name__: each for each in (zoo, kinds, models, families, large, sweep, variants, tiny)
+}

@@ -56,7 +56,7 @@ def main() -> None:
             prepared, timed = case, None
             with contextlib.suppress(Unsupported):
                 timed = engine.prepare(case)
-                burst(timed, 1)  # compiles, and allocates what is kept
+                burst(timed, 2)  # compiles, and allocates what is kept
         reply = samples(timed) if timed else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
@@ -81,9 +82,46 @@ def whole_model(case: Case) -> Timed:
     return differentiated(case, x, lambda: net(x))
 
 
+def network_step(case: Case, net: Any, x: Any) -> Timed:
+    """A prediction, or a whole training step: forward, loss, backward and an SGD update."""
+    if not case.train:
+        return Timed(lambda: net(x), mx.nd.waitall)
+    loss, labels = mx.gluon.loss.SoftmaxCrossEntropyLoss(), mx.nd.arange(case.shape[0])
+    loss.hybridize()
+    # So slow that the weights stay as they are drawn, and clear of subnormal numbers.
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-9})
+
+    def step() -> None:
+        with mx.autograd.record():
+            value = loss(net(x), labels)
+        value.backward()
+        trainer.step(case.shape[0])
+
+    return Timed(step, mx.nd.waitall)
+
+
+def initialized(net: Any, case: Case) -> tuple[Any, Any]:
+    """The network with weights that keep its activations of order 1, and an input for it."""
+    net.initialize(mx.init.MSRAPrelu("in", slope=0))
+    x = array_of(case) / 100
+    net(x[:1]).wait_to_read()
+    return net, x
+
+
+def best_channels_first(case: Case) -> Timed:
+    """The quickest way that stock has to run a network: static, and fused for inference."""
+    net = mx.gluon.model_zoo.vision.get_model(case.params["model"])
+    net, x = initialized(net, replace(case, channels_last=False))
+    if case.train:
+        net.hybridize(static_alloc=True, static_shape=True)
+    else:
+        net.optimize_for(x, backend="MKLDNN", static_alloc=True, static_shape=True)
+    return network_step(case, net, x)
+
+
 def prepare(case: Case) -> Timed:
     if case.interface == "model":
-        return whole_model(case)
+        return best_channels_first(case) if case.channels_last else whole_model(case)
     name, params = "Pooling", {**case.params, "layout": case.layout}
     if case.interface in ("numpy", "unpool"):
         raise Unsupported
