@@ -6,8 +6,6 @@ device. What runs is made from it here, with the same variables and outputs, and
 
 from __future__ import annotations
 
-import functools
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,7 +21,7 @@ from .layout.layers import channels_last_convolution
 from .layout.site import REASON
 
 
-def _is_channels_last(graph: Graph) -> bool:
+def is_channels_last(graph: Graph) -> bool:
     return any(channels_last_convolution(node) or REASON in node.attrs for node in graph.nodes)
 
 
@@ -55,7 +53,7 @@ def specialise(
     return fusion.fuse(graph, facts) if fuse and os.environ.get("MXPOOL_FUSION") != "0" else graph
 
 
-def _described(arrays: Mapping[str, Any]) -> tuple[dict[str, Shape], dict[str, Any]]:
+def described(arrays: Mapping[str, Any]) -> tuple[dict[str, Shape], dict[str, Any]]:
     return {k: v.shape for k, v in arrays.items()}, {k: v.dtype for k, v in arrays.items()}
 
 
@@ -70,7 +68,7 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         graph = Graph.of(sym)
         self._flags = control_flow.safe_flags(graph, flags)
         super().__init__(sym, self._flags)
-        self._graph = graph if _is_channels_last(graph) else None
+        self._graph = graph if is_channels_last(graph) else None
         self._names = [node.name for node in graph.variables]
         data = dict(self._flags).get("data_indices")
         self._data = spelling.integers(data) if data else range(len(self._names))
@@ -85,7 +83,7 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         kind = (on_gpu, fuse, *((args[n].dtype, args[n].ndim) for n in self._data))
         if kind not in self._variants:
             arrays = dict(zip(self._names, args, strict=True))
-            symbol = specialise(self._graph, on_gpu, *_described(arrays), fuse).symbol()
+            symbol = specialise(self._graph, on_gpu, *described(arrays), fuse).symbol()
             variant = _StockCachedOp(symbol, self._flags)
             variant.is_np_sym = self.is_np_sym
         else:
@@ -101,45 +99,5 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         self._hook = (callback, monitor_all) if callback else None
 
 
-def _bind_arguments(symbol: Any, given: dict[str, Any]) -> tuple[dict[str, Shape], dict[str, Any]]:
-    arrays = given["args"]
-    named = (
-        arrays if isinstance(arrays, dict) else zip(symbol.list_arguments(), arrays, strict=False)
-    )
-    return _described({k: v for k, v in dict(named).items() if isinstance(v, mx.nd.NDArray)})
-
-
-def _simple_bind_arguments(
-    symbol: Any, given: dict[str, Any]
-) -> tuple[dict[str, Shape], dict[str, Any]]:
-    shapes = {k: v for k, v in given.get("kwargs", {}).items() if isinstance(v, tuple)}
-    if given.get("type_dict") is not None:
-        return shapes, given["type_dict"]
-    attributes = symbol.attr_dict()
-    untyped = (k for k in symbol.list_arguments() if "__dtype__" not in attributes.get(k, ()))
-    return shapes, dict.fromkeys(untyped, "float32")
-
-
-def _specialising(stock: Callable[..., Any], describe: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(stock)
-
-    @functools.wraps(stock)
-    def bind(self: Any, *args: Any, **kwargs: Any) -> Any:
-        graph = Graph.of(self)
-        if not _is_channels_last(graph):
-            return stock(self, *args, **kwargs)
-        given = signature.bind(self, *args, **kwargs).arguments
-        groups = (given.get("group2ctx") or {}).values()
-        on_gpu = any(getattr(ctx, "device_type", "") == "gpu" for ctx in (given["ctx"], *groups))
-        shapes, dtypes = describe(self, given)
-        fitted = specialise(graph, on_gpu, shapes, dtypes, fuse=not groups)
-        return stock(self if fitted is graph else fitted.symbol(like=self), *args, **kwargs)
-
-    return bind
-
-
 def install() -> None:
     mx.nd.CachedOp = CachedOp
-    symbol = mx.sym.Symbol
-    symbol.bind = _specialising(symbol.bind, _bind_arguments)
-    symbol.simple_bind = _specialising(symbol.simple_bind, _simple_bind_arguments)

@@ -109,6 +109,17 @@ def test_executors_and_hand_written_graphs_are_fused_too():
     assert wider.forward()[0].shape == (2, 5, 9, 4)
 
 
+def test_a_monitor_sees_every_layer_and_training_goes_on():
+    graph = F.relu(conv(F.var("data"), layout="NHWC", name="conv"), name="relu")
+    executor, seen = graph.simple_bind(mx.cpu(), data=SHAPE), []
+    executor.set_monitor_callback(lambda name, array: seen.append(name.decode()))
+    executor.arg_dict["conv_bias"][:] = 1
+    assert executor.forward(is_train=True)[0].mean() == 1
+    assert seen == ["conv_output", "relu_output"]
+    executor.backward(mx.nd.ones(SHAPE))
+    assert executor.grad_dict["conv_bias"].asnumpy().tolist() == [64] * 4
+
+
 def test_a_hook_sees_every_layer():
     net = mx.gluon.nn.Conv2D(4, 3, activation="relu")
     net, seen = mxpool.to_channels_last(net), []

@@ -1,0 +1,77 @@
+"""What `runtime` does for Gluon, for `bind`, `simple_bind` and so Module."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+
+from ..ops.layout import Shape
+from .ir import Graph
+from .runtime import described, is_channels_last, specialise
+
+#: The shapes and the dtypes of some variables.
+Known = tuple[dict[str, Shape], dict[str, Any]]
+Function = Callable[..., Any]
+
+
+def _known_to_bind(symbol: Any, given: dict[str, Any]) -> Known:
+    arrays = given["args"]
+    if not isinstance(arrays, dict):
+        arrays = dict(zip(symbol.list_arguments(), arrays, strict=False))
+    return described({k: v for k, v in arrays.items() if isinstance(v, mx.nd.NDArray)})
+
+
+def _known_to_simple_bind(symbol: Any, given: dict[str, Any]) -> Known:
+    shapes = {k: v for k, v in given.get("kwargs", {}).items() if isinstance(v, tuple)}
+    if given.get("type_dict") is not None:
+        return shapes, given["type_dict"]
+    attributes = symbol.attr_dict()
+    untyped = (k for k in symbol.list_arguments() if "__dtype__" not in attributes.get(k, ()))
+    return shapes, dict.fromkeys(untyped, "float32")
+
+
+def _specialising(stock: Function, known: Callable[..., Known], fuse: bool = True) -> Function:
+    @functools.wraps(stock)
+    def bind(self: Any, *args: Any, **kwargs: Any) -> Any:
+        graph = Graph.of(self)
+        if not is_channels_last(graph):
+            return stock(self, *args, **kwargs)
+        given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
+        groups = (given.get("group2ctx") or {}).values()
+        on_gpu = any(getattr(ctx, "device_type", "") == "gpu" for ctx in (given["ctx"], *groups))
+        fitted = specialise(graph, on_gpu, *known(self, given), fuse=fuse and not groups)
+        executor = stock(self if fitted is graph else fitted.symbol(like=self), *args, **kwargs)
+        executor._symbol = copy.deepcopy(self)
+        return executor
+
+    return bind
+
+
+def _unfusing(stock: Function, bind_unfused: Function) -> Function:
+    """A monitor is promised every layer's output. Quantization calibrates on them."""
+
+    @functools.wraps(stock)
+    def set_monitor_callback(self: Any, *args: Any, **kwargs: Any) -> None:
+        if is_channels_last(Graph.of(self._symbol)):
+            pairs = zip(self._symbol.list_arguments(), self.grad_arrays or (), strict=False)
+            gradients = {name: array for name, array in pairs if array is not None}
+            arrays = self.arg_arrays, gradients or None, self._grad_req, self.aux_arrays
+            plain = bind_unfused(self._symbol, self._ctx, *arrays, self._group2ctx)
+            self.handle, plain.handle = plain.handle, self.handle
+            self.outputs, self._output_dict = plain.outputs, None
+        stock(self, *args, **kwargs)
+
+    return set_monitor_callback
+
+
+def install() -> None:
+    symbol, executor = mx.sym.Symbol, mx.executor.Executor
+    bind_unfused = _specialising(symbol.bind, _known_to_bind, fuse=False)
+    executor.set_monitor_callback = _unfusing(executor.set_monitor_callback, bind_unfused)
+    symbol.bind = _specialising(symbol.bind, _known_to_bind)
+    symbol.simple_bind = _specialising(symbol.simple_bind, _known_to_simple_bind)
