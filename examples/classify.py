@@ -58,8 +58,8 @@ def load_network() -> mx.gluon.HybridBlock:
 def prepare(photo: Image.Image) -> mx.nd.NDArray:
     """A batch of one. A decoded photo has its channels last already."""
     photo = ImageOps.exif_transpose(photo).convert("RGB")
-    square = ImageOps.fit(photo, (236, 236), Image.Resampling.BICUBIC)
-    pixels = np.asarray(ImageOps.crop(square, 6)) / 255
+    square = ImageOps.fit(photo, (256, 256), Image.Resampling.BILINEAR)
+    pixels = np.asarray(ImageOps.crop(square, 16)) / 255  # ImageNet's usual 224 from 256
     return mx.nd.array((pixels[None] - MEAN) / DEVIATION)
 
 

@@ -86,6 +86,7 @@ def _convert(arguments: argparse.Namespace) -> None:
     ends = (_choices(each, arguments.to) for each in (arguments.inputs, arguments.outputs))
     try:
         with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always", UserWarning)
             goal = Goal(arguments.to == "channels_last", *ends)
             paths, report = checkpoint.convert(
                 arguments.graph, arguments.params, arguments.prefix, goal

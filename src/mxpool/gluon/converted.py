@@ -15,8 +15,9 @@ import mxnet as mx
 from mxnet.gluon import HybridBlock, SymbolBlock
 from mxnet.gluon.block import _flatten, _regroup
 
-from ..graph.ir import GraphError
+from ..graph.errors import GraphError
 from ..graph.layout.options import Goal
+from ..graph.layout.report import report
 from ..graph.layout.rewrite import Variables, rewrite
 
 #: Where a HybridBlock keeps the graph that it has traced and compiled.
@@ -58,12 +59,7 @@ def trace(block: Any, args: Sequence[Any] = ()) -> Trace:
     nested = _regroup([None if each is None else next(unused) for each in flat], in_format)
     try:
         outputs, out_format = _flatten(block.forward(*nested), "output")
-    except (
-        AttributeError,
-        TypeError,
-        NotImplementedError,
-        mx.base.NotImplementedForSymbol,
-    ) as error:
+    except (AttributeError, NotImplementedError, mx.base.NotImplementedForSymbol) as error:
         raise GraphError(
             f"{type(block).__name__} must work hybridized, but given {len(inputs)} symbols it "
             f"raised {type(error).__name__}: {error}"
@@ -121,10 +117,27 @@ class _Traced(_Converted):
             self._clear_cached_op()
             self.__dict__.update(by_mode.pop(mode, {}), _by_mode=by_mode, _mode=mode)
 
-    def _rewritten(self, args: Sequence[Any]) -> Trace:
+    def _unconverted(self) -> Any:
         original: Any = object.__new__(self._original)
-        original.__dict__.update(vars(self))
-        traced = trace(original, args)
+        original.__dict__.update(vars(self), _active=False, _cached_graph=(), _cached_op=None)
+        return original
+
+    def summary(self, *inputs: Any) -> None:
+        """The original's layers, with the shapes that they have there."""
+        original = self._unconverted()
+        flat, nesting = _flatten(inputs, "input")
+        theirs, mine = (
+            report(t.symbol, t.variables).inputs
+            for t in (trace(original, inputs), self._rewritten(inputs))
+        )
+        places = (n for n, each in enumerate(flat) if each is not None)
+        for n, wanted, given in zip(places, theirs.values(), mine.values(), strict=True):
+            if wanted and given:
+                flat[n] = flat[n].transpose(tuple(map(given.index, wanted)))
+        original.summary(*_regroup(flat, nesting))
+
+    def _rewritten(self, args: Sequence[Any]) -> Trace:
+        traced = trace(self._unconverted(), args)
         return traced._replace(symbol=rewrite(traced.symbol, self._goal, traced.variables))
 
     def _get_graph(self, *args: Any) -> Any:

@@ -10,8 +10,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from .errors import GraphError
 from .files import read_graph, read_shapes
-from .ir import Graph, GraphError
+from .ir import Graph
 from .layout.inputs import input_names
 from .layout.options import Goal
 from .layout.report import LayoutReport, report

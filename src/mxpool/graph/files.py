@@ -16,21 +16,12 @@ import mxnet as mx
 
 from ..native.operator import visible
 from ..ops.layout import Shape
-from .ir import Graph, GraphError, Node
+from .errors import REFUSALS, GraphError, cause_of
+from .ir import Graph, Node
 
 #: Attributes for which MXNet makes a list of that length, and how long it may be.
 _COUNTS = ("num_args", "num_arrays", "num_outputs", "num_tensors", "num_weights", "sections")
 _MAX_COUNT = 2**16
-
-#: MXNet picks an exception's type by the start of the message, and may not be able to decode that.
-_REFUSALS = (mx.MXNetError, ValueError, TypeError, IndexError, AttributeError, NotImplementedError)
-
-
-def _cause(error: Exception) -> str:
-    """MXNet's message, without its stack trace and its list of parameters."""
-    text = str(error)
-    message = re.split(r"^\w*Error: ", text, flags=re.MULTILINE)[-1]
-    return message.strip().partition("\n")[0].removesuffix(", Possible Arguments:")[:300]
 
 
 def _listed(owner: Any, key: str, where: str) -> list[Any]:
@@ -104,8 +95,8 @@ def parse_graph(content: bytes) -> Any:
     try:
         symbol = mx.sym.load_json(json.dumps(saved, ensure_ascii=False))
         _check_arities(Graph.of(symbol))
-    except _REFUSALS as error:
-        raise GraphError(_cause(error)) from None
+    except REFUSALS as error:
+        raise GraphError(cause_of(error)) from None
     return symbol
 
 
@@ -127,6 +118,6 @@ def read_shapes(path: Path) -> dict[str, Shape]:
                 if not isinstance(arrays, dict):
                     raise GraphError("its arrays have no names")
                 return {re.sub("^(arg|aux):", "", k): v.shape for k, v in arrays.items()}
-        except _REFUSALS as error:
-            cause = cause or _cause(error)
+        except REFUSALS as error:
+            cause = cause or cause_of(error)
     raise GraphError(f"{path} is not an MXNet parameter file, or is damaged: {cause}")

@@ -11,12 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import mxnet as mx
 
 from ..ops import spelling
+from .errors import REFUSALS, GraphError, cause_of
 
 Value = TypeVar("Value")
-
-
-class GraphError(ValueError):
-    """A graph, a checkpoint or an option that cannot be converted."""
 
 
 class Ref(NamedTuple):
@@ -70,8 +67,12 @@ class Node:
 
 
 def apply(op: str, name: str, *inputs: Ref, **attrs: object) -> Ref:
-    """The output of a new node."""
-    return Ref(Node(op, name).but(inputs, None, **attrs))
+    """The output of a new node, which is on its first input's device, and in the same loop body."""
+    source = inputs[0].node.attrs if inputs else {}
+    scope: dict[str, str] = {
+        k: v for k, v in source.items() if k in ("__ctx_group__", "__subgraph_name__")
+    }
+    return Ref(Node(op, name, scope).but(inputs, None, **attrs))
 
 
 class Graph:
@@ -156,5 +157,8 @@ class Graph:
 
     def symbol(self, like: Any = None) -> Any:
         """A Symbol, of NumPy's kind if `like` is."""
-        symbol = mx.sym.load_json(self.json())
+        try:
+            symbol = mx.sym.load_json(self.json())
+        except REFUSALS as error:
+            raise GraphError(f"MXNet refuses the rewritten graph: {cause_of(error)}") from error
         return symbol.as_np_ndarray() if isinstance(like, mx.sym.np._Symbol) else symbol

@@ -6,6 +6,7 @@ data, uneven windows and most divisors, so anything else is gathered axis by axi
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,9 @@ from ..ops.layout import Layout, layout_of
 from ..ops.params import UNKNOWN, Params
 from ..ops.plan import Plan
 from ..ops.windows import Sliding
+from .ir import Graph
+from .layout.layers import channels_last_convolution
+from .layout.rewrite import channels_first_inside
 from .onnx_nodes import Writer
 
 _NEEDS_SHAPE = "it needs the input's spatial shape, which is dynamic"
@@ -225,3 +229,12 @@ def _convert(node: dict[str, Any], **context: Any) -> tuple[list[Any], list[np.d
 def install() -> None:
     # The exporter falls back from the current opset to 12, where stock keeps its own converters.
     MXNetGraph.registry_.setdefault(12, {}).update(dict.fromkeys(OPERATORS, _convert))
+    stock = MXNetGraph.create_onnx_graph_proto
+
+    @functools.wraps(stock)
+    def create_onnx_graph_proto(self: Any, sym: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(map(channels_last_convolution, Graph.of(sym).nodes)):  # ONNX has no such layer
+            sym = channels_first_inside(sym)
+        return stock(self, sym, *args, **kwargs)
+
+    MXNetGraph.create_onnx_graph_proto = create_onnx_graph_proto

@@ -2,9 +2,12 @@
 
 import json
 import warnings
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
+
+HAS_AVX512 = "avx512bw" in Path("/proc/cpuinfo").read_text()
 
 
 def last(x):
@@ -33,7 +36,7 @@ def operators(graph):
     return [node["op"] for node in json.loads(text)["nodes"] if node["op"] != "null"]
 
 
-def randomize(net, *inputs):
+def randomize(net, *inputs, gain=4):
     """Initialize so that signals neither die nor blow up, and no BatchNorm is the identity."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # some models initialize parts of themselves
@@ -47,7 +50,7 @@ def randomize(net, *inputs):
             continue
         values = np.resize(pool[rng.integers(1000) :], parameter.shape)
         if name.endswith("weight"):
-            values *= np.sqrt(4 / values[0].size)
+            values *= np.sqrt(gain / values[0].size)
         else:
             values = values / 5 + name.endswith(("gamma", "var", "scale"))
         parameter.set_data(mx.nd.array(values))

@@ -166,7 +166,7 @@ def test_the_report_reads():
         "channels-last convolutions and poolings: 1 of 1",
         "transposes: 2",
         "  after stem: LRN 'norm' runs channels-first only",
-        "  after norm_transposed: output 'norm_output' is NHWC",
+        "  after norm_inner: output 'norm_output' is NHWC",
     ]
 
 
@@ -314,6 +314,32 @@ def test_a_block_without_convolutions(x):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         assert_near(to_channels_last(original)(nhwc(x)), nhwc(original(x)))
+
+
+def test_summary(capsys):
+    net = to_channels_last(classifier())
+    net.initialize()
+    net.summary(mx.nd.ones((2, 6, 10, 3)))
+    assert "(2, 4, 3, 5)" in capsys.readouterr().out and net[0][0].weight.shape == (4, 3, 3, 3)
+
+
+def test_inside_a_loop(x):
+    class EachFrame(nn.HybridBlock):
+        def __init__(self, body):
+            super().__init__()
+            self.body = body
+
+        def hybrid_forward(self, F, frames):
+            return F.contrib.foreach(lambda frame, _: (self.body(frame), []), frames, [])[0]
+
+    body = randomize(classifier(), x)
+    net, frames = EachFrame(to_channels_last(body)), mx.nd.stack(nhwc(x), nhwc(-x))
+    net.hybridize(static_alloc=True, static_shape=True)
+    expected = mx.nd.stack(body(x), body(-x))
+    assert_near(net(frames), expected)
+    for_stock = to_channels_first(net, input_layout="unchanged")
+    assert_near(for_stock(frames), expected)
+    assert "weight_layout" not in for_stock(F.var("data")).tojson()
 
 
 def test_numpy_mode():

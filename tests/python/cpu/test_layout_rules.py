@@ -54,6 +54,10 @@ FLOWS = {
     ),
     "batch norm": lambda x, r: F.relu(F.BatchNorm(x, fix_gamma=False)),
     "layer norm": lambda x, r: F.LayerNorm(x, axis=1),
+    "layer statistics": lambda x, r: F.broadcast_mul(
+        (y := F.LayerNorm(x, axis=1, output_mean_var=True))[0], F.BlockGrad(y[2])
+    ),
+    "sort": lambda x, r: F.sort(x, axis=2) + F.argsort(x) / 9,
     "leaky": lambda x, r: F.LeakyReLU(F.LeakyReLU(x, slope=0.1), act_type="elu"),
     "prelu": lambda x, r: F.LeakyReLU(x, act_type="prelu"),
     "shared prelu": lambda x, r: F.LeakyReLU(x, parameter(1), act_type="prelu"),
@@ -113,6 +117,17 @@ ENDINGS = {
     "reversed": (F.transpose, False),
     "rows and columns swapped": (lambda x: x.swapaxes(2, 3), True),
     "sorted": (lambda x: x.reshape((0, 0, -1)).sort(axis=2), False),
+    "scrambled": (lambda x: x.reshape((0, -1, 0)), False),
+    "sorted flat": (
+        lambda x: F.BlockGrad(F.sort(x, axis="None")) * F.sum(x).broadcast_like(x.reshape(-1)),
+        False,
+    ),
+    "masked softmax": (
+        lambda x: F.softmax(
+            x, ((x > 0).sum(axis=2) + 1).clip(0, 4).astype("int32"), axis=2, use_length=True
+        ),
+        True,
+    ),
     "pixel shuffle": (mx.gluon.contrib.nn.PixelShuffle2D(2), True),
     "unknown rank": (lambda x: F.broadcast_mul(x, F.take(x, F.zeros(1))), True),
 }
@@ -239,6 +254,7 @@ def test_the_table_names_real_operators():
 
 def test_one_rule_makes_an_operator_layout_aware(monkeypatch):
     original = conv(F.cumsum(conv(F.var("data")), axis=2))
+    monkeypatch.delitem(table.RULES, "_np_cumsum")
     assert operators(mxpool.to_channels_last(original)).count("transpose") == 2
     monkeypatch.setitem(table.RULES, "_np_cumsum", rules.Along("axis", None))
     converted, _ = check_both_ways(original, (2, 3, 5, 7))

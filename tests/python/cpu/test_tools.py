@@ -2,12 +2,12 @@
 
 import json
 import logging
-from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 import pytest
 from arrays import numbers
+from models import HAS_AVX512
 from mxnet.contrib import amp
 from mxnet.contrib.quantization import quantize_net
 from mxnet.gluon import nn as stock
@@ -15,7 +15,6 @@ from processes import script
 
 from mxpool.gluon import nn
 
-HAS_AVX512 = "avx512bw" in Path("/proc/cpuinfo").read_text()
 SHAPE = (4, 3, 16, 18)
 POOLINGS = {
     "stock max": (lambda: nn.MaxPool2D(3, 2, ceil_mode=True), True),

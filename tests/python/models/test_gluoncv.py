@@ -21,7 +21,7 @@ MODELS = {
 }
 DETECTORS = {
     "ssd_300_vgg16_atrous_voc": (1, 3, 300, 332),
-    "ssd_512_mobilenet1.0_voc": (3, 3, 128, 160),
+    "ssd_512_mobilenet1.0_voc": (3, 3, 288, 320),
     "yolo3_darknet53_voc": (3, 3, 96, 128),
     "center_net_resnet18_v1b_voc": (3, 3, 64, 96),
 }
@@ -30,13 +30,13 @@ DETECTORS = {
 def both_models(name, shape, **options):
     x = noise(shape)
     stock = gluoncv.model_zoo.get_model(name, **options)
-    randomize(stock, mx.nd.array(x))
+    randomize(stock, mx.nd.array(x), gain=2 if "darknet" in name else 4)
     net = mxpool.to_channels_last(stock)
     net.hybridize()
     return stock, net, x
 
 
-def assert_same_outputs(stock, net, x):
+def assert_same_outputs(stock, net, x, tolerance=1e-4):
     flat = mx.gluon.block._flatten
     actual, nesting = flat(net(mx.nd.array(last(x))), "output")
     expected, expected_nesting = flat(stock(mx.nd.array(x)), "output")
@@ -44,7 +44,7 @@ def assert_same_outputs(stock, net, x):
     assert nesting == expected_nesting and set(report.inputs.values()) <= {"NHWC", "NDHWC"}
     assert all(layout.endswith("C") for layout in report.layers.values())
     for one, other, layout in zip(actual, expected, report.outputs.values(), strict=True):
-        assert_near(one, last(other.asnumpy()) if layout else other)
+        assert_near(one, last(other.asnumpy()) if layout else other, tolerance)
     return report
 
 
@@ -70,4 +70,4 @@ def test_detector(name):
     for parameter in stock.collect_params().values():
         parameter.grad_req = "null"
     with mx.autograd.train_mode():
-        assert_same_outputs(stock, net, x)
+        assert_same_outputs(stock, net, x, 1e-3)  # the statistics of a few pixels magnify rounding

@@ -110,4 +110,5 @@ def reshaped(axes: str, codes: Sequence[int]) -> str:
             result += "".join(letter.lower() if part == 1 else letter for part in parts)
         else:
             result += of_shape([code])
-    return result
+    # With axes left over, one that was copied has the length of a spatial axis, but not its values.
+    return re.sub("[Ss]", "X", result) if next(source, None) else result

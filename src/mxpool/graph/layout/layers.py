@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import mxnet as mx
 
+from ...native.operator import visible
 from ...ops import spelling
 from ...ops.layout import LAYOUTS, Layout
 from ..ir import Graph, Node, Ref, apply
@@ -110,7 +111,8 @@ class Pooling(Windowed):
             return node.but(arranged, "Pooling", pool_type="avg", output_size=size, layout=new)
         plain = node.attrs.get("pool_type") == "avg" and not node.integers("divisor")
         if new == Layout(2) and size and None not in size and plain:  # stock has only this form
-            return replace(node, attrs={}).but(arranged, ADAPTIVE, output_size=size)
+            others = dict.fromkeys(visible(node.attrs))
+            return node.but(arranged, ADAPTIVE, **others | {"output_size": size})
         return super().relaid(site, arranged, old, new)
 
     def unit_axes(self, site: Site, layout: Layout) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...ops.layout import LAYOUTS, Layout
-from ..ir import GraphError
+from ..errors import GraphError
 from . import axes as ax
 from .axes import Order
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import warnings
 from collections import Counter
@@ -9,8 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import mxnet as mx
+
 from ...ops.layout import Shape
-from ..ir import Graph, GraphError, Node, Ref
+from ..errors import GraphError
+from ..ir import Graph, Node, Ref
 from . import axes as ax
 from .axes import Order
 from .inputs import image_layout, input_names
@@ -122,8 +126,23 @@ def rewrite(symbol: Any, goal: Goal, variables: Variables | None = None) -> Any:
         reason = f"output {name!r} is {layout or 'not an image, so it is returned as it was'}"
         heads.append(builder.stored(replace(tensor, axes=axes), order, reason))
     graph = Graph(heads, flow.graph.attrs)
-    _keep_output_names(graph, flow.graph)
+    if not goal.last:
+        for node in graph.nodes:
+            node.subgraphs = [_body_for_stock(body, graph) for body in node.subgraphs]
+    _keep_output_names(graph, builder)
     return graph.symbol(like=symbol)
+
+
+def channels_first_inside(symbol: Any) -> Any:
+    """With the same inputs and outputs, and no channels-last layer."""
+    return rewrite(symbol, Goal(False, "unchanged", "unchanged"))
+
+
+def _body_for_stock(body: dict[str, Any], graph: Graph) -> Any:
+    text = json.dumps({**body, "attrs": graph.attrs}, ensure_ascii=False)
+    if '"weight_layout"' not in text:
+        return body
+    return json.loads(channels_first_inside(mx.sym.load_json(text)).tojson(remove_amp_cast=False))
 
 
 def _warn_if_no_image(goal: Goal, names: Sequence[str], axes: Sequence[str]) -> None:
@@ -138,15 +157,16 @@ def _warn_if_no_image(goal: Goal, names: Sequence[str], axes: Sequence[str]) -> 
         )
 
 
-def _keep_output_names(new: Graph, old: Graph) -> None:
+def _keep_output_names(new: Graph, builder: Builder) -> None:
     """An output is named after its node, so the node that now gives it takes the old one's name."""
+    old = builder.old
     by_name = {node.name: node for node in new.nodes if not node.is_variable}
     sources = Counter(head.node for head in old.heads)
     for head, was in zip(new.heads, old.heads, strict=True):
         node, name = head.node, was.node.name
-        if node.is_variable or was.node.is_variable or sources[was.node] > 1:
+        if node.name == name or node.is_variable or was.node.is_variable or sources[was.node] > 1:
             continue
         if sum(other.node is node for other in new.heads) == 1:
             if holder := by_name.get(name):
-                holder.name = node.name
+                holder.name = builder.fresh_name(f"{name}_inner")
             node.name = name

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...ops import spelling
-from ..ir import GraphError, Node, apply
+from ..errors import GraphError
+from ..ir import Node, apply
 from . import axes as ax
 from .axes import Order
 from .site import Site, Tensor
@@ -133,7 +134,7 @@ class EachAlone(Rule):
 class Along(Elementwise):
     """Works along the axis, or axes, that an attribute names, and keeps the rank.
 
-    Where there is no `default`, leaving the attribute out flattens the data.
+    A value or a `default` of None flattens the data, unless the default is ().
     """
 
     def __init__(self, attribute: str, default: int | tuple[()] | None, count: int | None = None):
@@ -141,8 +142,10 @@ class Along(Elementwise):
         self.attribute, self.default = attribute, default
 
     def named(self, node: Node) -> tuple[int, ...] | None:
-        default = None if self.default is None else spelling.integers(self.default)
-        return node.get(self.attribute, spelling.integers, default)
+        if spelling.is_none(node.attrs.get(self.attribute, self.default)):
+            return () if self.default == () else None
+        given = self.attribute in node.attrs
+        return node.integers(self.attribute) if given else spelling.integers(self.default)
 
     def shares_axes(self, node: Node, slot: int) -> bool:
         return self.named(node) is not None and super().shares_axes(node, slot)
@@ -160,7 +163,14 @@ class Along(Elementwise):
         return self.outputs(site, node, data, chosen)
 
     def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
-        return site.result(node, ax.with_unit(data.axes, chosen, False), data.order)
+        return site.results(node, ax.with_unit(data.axes, chosen, False), data.order)
+
+
+class Softmax(Along):
+    def rewrite(self, site: Site) -> list[Tensor]:
+        if len(site.operands) > 1:
+            return site.as_it_was("has lengths, which follow its other axes", site.data.axes)
+        return super().rewrite(site)
 
 
 class Split(Along):

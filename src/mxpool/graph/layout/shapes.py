@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...ops import spelling
-from ..ir import GraphError, Node
+from ..errors import GraphError
+from ..ir import Node
 from . import axes as ax
 from .axes import Order
 from .layers import FOLDED, rectify

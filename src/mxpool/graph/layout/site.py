@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..ir import Graph, GraphError, Node, Ref, apply
+from ..errors import GraphError
+from ..ir import Graph, Node, Ref, apply
 from . import axes as ax
 from .axes import Order
 

@@ -49,7 +49,7 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     ("LeakyReLU", layers.LeakyReLU()),
     ("FullyConnected", shapes.Dense()),
     ("Dropout", rules.Along("axes", ())),
-    ("softmax log_softmax softmin", rules.Along("axis", -1, count=1)),
+    ("softmax log_softmax softmin", rules.Softmax("axis", -1, count=1)),
     ("LayerNorm", rules.Along("axis", -1, count=1)),
     # Arithmetic
     (_ELEMENTWISE, rules.Elementwise()),
@@ -62,7 +62,8 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     ("Concat", rules.Along("dim", 1)),
     ("_npi_concatenate", rules.Along("axis", 0)),
     ("SliceChannel _split_v2", rules.Split("axis", 1)),
-    ("slice_axis repeat reverse", rules.Along("axis", None)),
+    ("slice_axis repeat reverse _np_cumsum", rules.Along("axis", None)),
+    ("sort argsort", rules.Along("axis", -1)),
     ("broadcast_axis", rules.Along("axis", ())),
     ("slice", rules.PerAxis(begin=None, end=None, step=None)),
     ("broadcast_to", rules.PerAxis(shape=0)),
@@ -93,14 +94,14 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     (
         """
         BatchNorm_v1 GroupNorm InstanceNorm Pooling_v1 _contrib_BatchNormWithReLU
-        _contrib_SyncBatchNorm _image_normalize _sg_mkldnn_conv
+        _contrib_SyncBatchNorm _sg_mkldnn_conv
         """,
         layers.OneOrder(channels_first=True),
     ),
     (
         """
         L2Normalization Pad SoftmaxActivation SoftmaxOutput _contrib_dequantize _contrib_quantize_v2
-        _npi_pad broadcast_like
+        _image_normalize _npi_pad broadcast_like
         """,
         layers.OneOrder(),
     ),
