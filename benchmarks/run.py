@@ -70,6 +70,9 @@ def measure(case: Case, engines: dict[str, Engine], rounds: int) -> report.Row:
     for _ in range(rounds):
         for name, engine in engines.items():
             hopeless = medians[name] and medians[name][0] > max(0.1, 10 * min(medians["mxpool"]))
+            hopeless = (
+                hopeless and case.interface != "model"
+            )  # one step, which may have been unlucky
             if not hopeless and (samples := engine.samples(case)):
                 medians[name].append(statistics.median(samples))
     return report.Row(case, {name: min(times) for name, times in medians.items() if times})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,20 @@ def _routine(
     return routine
 
 
+def _choices(node: Signature, recorded: bool) -> Iterator[tuple[Mode, bool] | None]:
+    """For each mode's forward and then backward pass, the mode and direction that serve for it.
+
+    Only hidden outputs tell RECORD from INFER, or make a gradient depend on the mode.
+    """
+    modal = recorded and len(node.outputs) > 1
+    for mode in Mode:
+        yield Mode.INFER if mode is Mode.RECORD and not modal else mode, False
+        if modal:
+            yield None if mode is Mode.INFER else (mode, True)
+        else:
+            yield (Mode.TRAIN, True) if recorded else None
+
+
 def routines(layer: Layer[Any], attributes: Attributes, context: str) -> Reply:
     """The distinct routines, and then which of them is each mode's forward and backward pass."""
     purpose, given, given_dtypes, gpu, rest = read_use(context)
@@ -109,15 +123,7 @@ def routines(layer: Layer[Any], attributes: Attributes, context: str) -> Reply:
         name: (math.prod(shape), _element_type(layer.dtypes.get(name, given_dtypes[0])))
         for name, shape in sizes.items()
     }
-    # Only hidden outputs tell RECORD from INFER, or make a gradient depend on the mode.
-    modal, recorded = len(node.outputs) > 1, purpose != "inference"
-    chosen = []
-    for mode in Mode:
-        chosen.append(
-            (Mode.INFER if mode is Mode.RECORD and not (modal and recorded) else mode, False)
-        )
-        differentiated = recorded and not (modal and mode is Mode.INFER)
-        chosen.append((mode if modal else Mode.TRAIN, True) if differentiated else None)  # type: ignore[arg-type]
+    chosen = list(_choices(node, recorded=purpose != "inference"))
     distinct = [each for each in dict.fromkeys(chosen) if each]
     with team_of(threads):
         size, dtype = arrays["output"]

@@ -1,12 +1,14 @@
 """Channels-last convolution in float64, tap by tap, and a check of the operators against it."""
 
 import itertools
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 from arrays import assert_close, sample
 from driving import attach_ones, ndarray
 
+HAS_BFLOAT16 = "avx512bw" in Path("/proc/cpuinfo").read_text()
 LAST = {1: "NWC", 2: "NHWC", 3: "NDHWC"}
 FIRST_WEIGHTS = {1: "OIW", 2: "OIHW", 3: "OIDHW"}
 

@@ -2,13 +2,12 @@
 
 import itertools
 import json
-from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 import pytest
 from arrays import assert_close, sample
-from convolving import FIRST_WEIGHTS, check_convolution
+from convolving import FIRST_WEIGHTS, HAS_BFLOAT16, check_convolution
 from driving import ndarray
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +17,6 @@ from processes import script
 import mxpool  # noqa: F401
 
 OPERATORS = ("Convolution", "Deconvolution")
-HAS_BFLOAT16 = "avx512bw" in Path("/proc/cpuinfo").read_text()
 DTYPES = ("float32", *["bfloat16"] * HAS_BFLOAT16)
 
 
@@ -194,6 +192,61 @@ def test_slices_of_one_array_are_different_weights():
     x, both = ndarray(sample((1, 3, 3, 4))), ndarray(sample((2, 4, 1, 1, 4), seed=1))
     for index in (0, 1, 0):
         assert_close(mx.nd.Convolution(x, both[index], **ONE_BY_ONE), product(x, both[index]))
+    weight = both[1].copy()
+    for filters in (3, 4):  # which oneDNN pads to the same size
+        y = mx.nd.Convolution(x, weight[:filters], **ONE_BY_ONE | {"num_filter": filters})
+        assert_close(y, product(x, weight)[..., :filters])
+
+
+def test_packed_weights_go_when_their_weights_do():
+    source = """
+        import mxnet as mx, mxpool, resource
+        x, peaks = mx.nd.ones((1, 1, 1, 2048)), []
+        params = dict(kernel=(1, 1), num_filter=2048, no_bias=True, layout="NHWC")
+        for _ in range(24):
+            weight = mx.nd.ones((2048, 1, 1, 2048))  # 16 MB
+            mx.nd.Convolution(x, weight, **params)
+            mx.nd.waitall()
+            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        print((peaks[-1] - peaks[3]) // 1024)
+    """
+    assert int(script(source)) < 100
+
+
+def test_threads_and_forked_children_share_a_layer():
+    source = """
+        import multiprocessing, threading, mxnet as mx, mxpool
+        weight, seen = mx.nd.ones((64, 3, 3, 64)), []
+        params = dict(kernel=(3, 3), num_filter=64, no_bias=True, layout="NHWC")
+
+        def convolve(side):
+            x = mx.nd.ones((1, side, side, 64))
+            y = mx.nd.Convolution(x, weight, **params)
+            return round(float(y.asnumpy().mean()))
+
+        sides = [3, 4, 18, 30] * 2
+        seen += map(convolve, sides)
+        threads = [threading.Thread(target=lambda: seen.extend(map(convolve, sides))) for _ in "ab"]
+        [each.start() for each in threads], [each.join() for each in threads]
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            seen += pool.map(convolve, sides)
+        print(len(seen), set(seen))
+    """
+    assert script(source, MXNET_CPU_WORKER_NTHREADS=3).strip() == "32 {576}"
+
+
+def test_numpy_mode():
+    x, weight = ndarray(sample((1, 3, 3, 4))), ndarray(sample((4, 1, 1, 4), seed=1))
+    with mx.np_shape():
+        y = mx.npx.convolution(x.as_np_ndarray(), weight.as_np_ndarray(), **ONE_BY_ONE)
+    assert isinstance(y, mx.np.ndarray)
+    assert_close(y, product(x, weight))
+
+
+def test_a_sparse_weight_is_made_dense():
+    x, weight = ndarray(sample((1, 3, 3, 4))), ndarray(sample((4, 1, 1, 4), seed=1))
+    y = mx.nd.Convolution(x, weight.tostype("row_sparse"), **ONE_BY_ONE)
+    assert_close(y, product(x, weight))
 
 
 def test_arrays_in_onednn_formats_and_out_in_place():

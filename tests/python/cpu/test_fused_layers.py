@@ -6,6 +6,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 from arrays import FLOATS, assert_close, numbers, sample
+from convolving import HAS_BFLOAT16
 from driving import attach_ones, ndarray
 from processes import python
 
@@ -124,8 +125,9 @@ def test_gradients_are_added():
     check((2, 5, 7, 6), CONVOLUTION, NORM, True, "leaky", grad_req="add")
 
 
-def test_bfloat16():
-    check((2, 5, 7, 6), None, NORM, True, None, dtype="bfloat16")
+@pytest.mark.parametrize("convolution", [None, *[CONVOLUTION] * HAS_BFLOAT16])
+def test_bfloat16(convolution):
+    check((2, 5, 7, 6), convolution, NORM, True, None, dtype="bfloat16")
 
 
 def test_variance_survives_a_large_mean():

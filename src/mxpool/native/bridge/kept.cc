@@ -4,6 +4,7 @@
 // the deleter of a pointer that its storage holds only to keep MXNet's allocator alive.
 #include <algorithm>
 #include <cstdlib>
+#include <mutex>
 
 #include "layer.h"
 
@@ -48,26 +49,33 @@ std::shared_ptr<char> allocate(size_t bytes) {
 }
 
 Kept::Kept(const Routine& routine, const Arrays& inputs, Buffers& buffers)
-    : weight_(inputs[routine.weight]), entry_(std::make_shared<Entry>()) {
-  Entry& wanted = *entry_;
-  wanted.key = std::to_string(weight_.byte_offset()) + routine.recipe;
-  wanted.version = weight_.version();
+    : weight_(inputs[routine.weight]) {
+  const size_t version = weight_.version();
+  std::vector<std::pair<const char*, size_t>> compared;
   for (const uint32_t index : routine.compared) {
-    const auto* values = static_cast<const char*>(buffers.read(inputs[index]));
-    wanted.compared.append(values, bytes_of(inputs[index]));
+    const NDArray& input = inputs[index];
+    compared.emplace_back(static_cast<const char*>(buffers.read(input)), bytes_of(input));
   }
+  const auto is_current = [&](const std::shared_ptr<Entry>& entry) {
+    const auto same = [](const auto& now, const std::string& then) {
+      return then.compare(0, then.size(), now.first, now.second) == 0;
+    };
+    return entry->version == version && entry->offset == weight_.byte_offset() &&
+           entry->recipe == routine.recipe &&
+           std::equal(compared.begin(), compared.end(), entry->compared.begin(),
+                      entry->compared.end(), same);
+  };
   if (is_versioned(weight_)) {
     const std::lock_guard<std::mutex> lock(shelves);
-    for (const auto& entry : shelf_of(weight_).entries) {
-      if (entry->version != wanted.version || entry->key != wanted.key ||
-          entry->compared != wanted.compared) {
-        continue;
-      }
-      entry_ = entry, stale_ = false;
-      return;
-    }
+    const auto& entries = shelf_of(weight_).entries;
+    const auto found = std::find_if(entries.begin(), entries.end(), is_current);
+    if (found != entries.end()) entry_ = *found;
   }
-  wanted.memory = allocate(routine.kept_bytes);
+  stale_ = entry_ == nullptr;
+  if (!stale_) return;
+  entry_ = std::make_shared<Entry>(
+      Entry{routine.recipe, weight_.byte_offset(), version, {}, allocate(routine.kept_bytes)});
+  for (const auto& values : compared) entry_->compared.emplace_back(values.first, values.second);
 }
 
 void Kept::publish() const {

@@ -2,8 +2,6 @@
 // native/layer_answers.py writes what the constructors here read.
 #pragma once
 
-#include <mutex>
-
 #include "operator.h"
 
 namespace mxpool {
@@ -114,15 +112,16 @@ class Kept {
   void publish() const;
 
   struct Entry {
-    std::string key, compared;
-    size_t version;
+    std::string recipe;
+    size_t offset, version;  // of the weight in its storage, and of that storage
+    std::vector<std::string> compared;
     std::shared_ptr<char> memory;
   };
 
  private:
   const mxnet::NDArray& weight_;
   std::shared_ptr<Entry> entry_;
-  bool stale_ = true;
+  bool stale_;
 };
 
 }  // namespace mxpool

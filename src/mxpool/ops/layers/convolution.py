@@ -29,12 +29,11 @@ class Convolver:
     """Where the routine has `convolved`, the stages run apart, so that a gradient can read it."""
 
     def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
-        self.params, self.dtype = params, dtype
+        self._bias = None if params.no_bias else dtype
         self.epilogue = params if isinstance(params, Epilogue) else Epilogue()
         *positions, filters = params.output_shape(data)
         self.matrix = Matrix(math.prod(positions), filters, dtype)
         self.method = _method(params, data, dtype)(params, data, dtype)
-        self._bias = None if params.no_bias else dtype
 
     def forward(self, routine: Routine, mode: Mode) -> None:
         stages = Stages(self.epilogue, self.matrix, routine, mode)
@@ -58,13 +57,12 @@ class Convolver:
             routine["bias"],
             NOTHING,
         )
-        params, epilogue = self.params, self.epilogue
-        recipe = (params.weight_order, params.transposed, params.num_group, forward.format)
-        folding = (epilogue.eps, epilogue.fix_gamma) if folds else ()
-        routine.keep(repr((*recipe, *folding)), "weight", _FOLDED if folds else ())
+        folding = (self.epilogue.eps, self.epilogue.fix_gamma) if folds else ()
+        recipe = repr((self.method.weight_axes, forward.format, folding))
+        routine.keep(recipe, "weight", _FOLDED if folds else ())
         with routine.only_for(packed):
             if folds:
-                bias = routine.allocate(4 * params.num_filter, Space.KEPT)
+                bias = routine.allocate(4 * self.matrix.channels, Space.KEPT)
                 scales = stages.fold(routine["bias"], bias)
             forward.pack(routine, routine["weight"], scales, packed)
         forward.run(routine, routine["data"], packed, bias, routine["residual"], routine["output"])

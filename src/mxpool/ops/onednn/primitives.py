@@ -22,13 +22,12 @@ from . import library as dnnl
 _TYPES = {"float32": dnnl.F32, "bfloat16": dnnl.BF16}
 
 
-class Unimplemented(PoolingError):
-    pass
-
-
 def _check(status: int, name: str) -> None:
     if status == dnnl.UNIMPLEMENTED:
-        raise Unimplemented(f"oneDNN has no {name.split('_primitive')[0]} for this on this CPU")
+        raise PoolingError(
+            f"oneDNN has no {name.split('_primitive')[0]} for this dtype and these sizes on this "
+            "CPU; bfloat16 needs AVX-512"
+        )
     if status:
         raise PoolingError(f"oneDNN refused these sizes (status {status} from dnnl_{name})")
 
@@ -89,12 +88,6 @@ class Primitive(Handle):
         lengths |= {dnnl.QUERY_BLOCK_SIZES: blocks, dnnl.QUERY_BLOCK_AXES: blocks}
         pointer = ctypes.POINTER(ctypes.c_int64)
         return repr([query(what, pointer())[:length] for what, length in lengths.items()])
-
-    @property
-    def implementation(self) -> str:
-        name = ctypes.c_char_p()
-        dnnl.call("primitive_desc_query", self, dnnl.QUERY_IMPLEMENTATION, 0, ctypes.byref(name))
-        return (name.value or b"").decode()
 
     def run_in(self, routine: Routine, arguments: Mapping[int, Array]) -> None:
         """Add a step that runs this on the given arrays, by role."""

@@ -183,7 +183,7 @@ class Winograd(Direct):
         def run(routine: Routine, *arrays: Array) -> None:
             tiling.convolve(routine, False, Activation.of(epilogue), *arrays)
 
-        return Forward(f"Winograd {self.weight_axes}", 4 * tiling.packed_floats, pack, run)
+        return Forward("Winograd", 4 * tiling.packed_floats, pack, run)
 
     def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
         tiling = self._backward_tiling
