@@ -41,6 +41,41 @@ unittest_gpu_dispatch() {
     done
 }
 
+# The long versions of the fuzzers and the load tests.
+soak() {
+    python -m pytest -q -s tests/python/cpu/test_{faults,fuzz,limits}.py --soak
+}
+
+# The operator's tests, on a bridge that is built with AddressSanitizer.
+address_sanitizer() {
+    local work
+    work=$(mktemp -d)
+    cp -r pyproject.toml setup.py MANIFEST.in README.md LICENSE src "$work"
+    CFLAGS="-fsanitize=address -g" CXXFLAGS="-fsanitize=address -g" LDFLAGS=-fsanitize=address \
+        python -m pip install --quiet --no-deps --target "$work/site" "$work"
+    # The sanitizer must find the C++ runtime at the start. MXNet frees little at exit.
+    LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \
+        ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$work/site" python -m pytest -q \
+        tests/python/cpu/test_{operator,known_cases,onednn_formats,second_order,unpool,convolution,fused_layers}.py
+    rm -rf "$work"
+}
+
+# MXNet's own tests, with the plugin. Set MXNET_SOURCE to a source tree of 1.9.
+upstream_tests() {
+    local shims=$PWD/tests/python/common work suite failed=0
+    work=$(mktemp -d)
+    mkdir "$work/tests"
+    cp -r "${MXNET_SOURCE:?}/tests/python" "$work/tests"  # where they cannot find the tree's own mxnet
+    run() { (cd "$work" && PYTHONPATH=$shims python -m pytest -q -rfEs -p with_mxpool "$@") || failed=1; }
+    run tests/python/unittest/test_{operator,numpy_op}.py -k "pool and not roi"
+    for suite in unittest/test_gluon{,_contrib,_model_zoo} quantization/test_quantization \
+        mkl/test_{mkldnn,bf16_operator,contrib_amp,subgraph,quantization_mkldnn}; do
+        run "tests/python/$suite.py"
+    done
+    rm -rf "$work"
+    return $failed
+}
+
 # Builds a wheel, and installs and runs it outside the checkout. So too from this repository's URL.
 # Set PYTHONS to the interpreters to try.
 packaging() {

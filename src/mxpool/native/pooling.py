@@ -72,6 +72,7 @@ Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
 
         params = self.parse(attributes)
         plan = Plan(params, use.shapes[0], dtype_of(use.dtypes[0]))
+        stock.check_allocates(plan.output_shape)
         if use.gpu is not None and gpu.uses_stock():
             stock.check_runs_on_gpu(plan.dtype, self.new_feature(params))
             return

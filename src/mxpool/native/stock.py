@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from ..ops.dtypes import DType
 from ..ops.errors import PoolingError
+from ..ops.layout import Shape
 from ..ops.params import Params
+from ..ops.spelling import INT_MAX
 
 
 def stand_in(params: Params, kernel_rank: int) -> dict[str, object]:
@@ -64,6 +68,15 @@ def can_quantize(params: Params, names: set[str], kernel_rank: int) -> bool:
     axes = zip(params.kernel, params.stride, params.pad, strict=True)
     never_empty = all(stride + pad <= kernel for kernel, stride, pad in axes)
     return never_empty and (params.pool_type == "max" or not params.count_include_pad)
+
+
+def check_allocates(shape: Shape) -> None:
+    """MXNet would find out only when it ran the operator, on another thread."""
+    if math.prod(shape) >= INT_MAX:
+        raise PoolingError(
+            f"the output would have shape {shape}, but an array of MXNet's may hold at most "
+            f"{INT_MAX - 1} elements"
+        )
 
 
 def check_runs_on_gpu(dtype: DType, feature: str | None) -> None:

@@ -40,6 +40,7 @@ The rest of the output is 0. An index of -1 is skipped, and the last of equal in
 
         params, dtype = UnpoolParams.parse(attributes), dtype_of(use.dtypes[0])
         plan = UnpoolPlan.of(params, use.shapes, dtype, use.dtypes[1])
+        stock.check_allocates(plan.output_shape)
         if use.gpu is not None:
             if gpu.uses_stock():
                 stock.check_runs_on_gpu(dtype, "max_unpool")

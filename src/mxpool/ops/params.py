@@ -22,6 +22,9 @@ UNKNOWN = -1
 #: How many windows an axis may have beyond its length. Each one takes room in the tables.
 MAX_GROWTH = 2**20
 
+#: The largest stride, padding or span of a window. Sums of a few of them still fit in 32 bits.
+MAX_WINDOW = 2**28
+
 
 @dataclass(frozen=True)
 class Params:
@@ -109,7 +112,7 @@ class Params:
                     )
             self = replace(self, pad=(), pad_end=())
         pad = self._per_axis("pad", least=0)
-        return replace(
+        checked = replace(
             self,
             kernel=self._per_axis("kernel", least=1),
             stride=self._per_axis("stride", least=1),
@@ -117,6 +120,9 @@ class Params:
             pad=pad,
             pad_end=self._per_axis("pad_end", least=0) if self.pad_end else pad,
         )
+        if any(window.span > MAX_WINDOW for window in checked._sliding()):
+            raise self._refuse("dilate", f"a window may span at most {MAX_WINDOW} positions")
+        return checked
 
     def _per_axis(self, name: str, least: int) -> Shape:
         rank = len(self.kernel)
@@ -125,6 +131,8 @@ class Params:
             raise self._refuse(name, f"must have {rank} entries, as kernel={self.kernel} has")
         if min(values) < least:
             raise self._refuse(name, f"every entry must be at least {least}")
+        if max(values) > MAX_WINDOW:
+            raise self._refuse(name, f"every entry must be at most {MAX_WINDOW}")
         return values
 
     @property

@@ -1,28 +1,10 @@
-"""The nose helpers that upstream-style tests use, on pytest."""
+"""Seeding, as upstream-style tests ask for it."""
 
 import functools
 import os
 import random
-import unittest
 
 import numpy as np
-import pytest
-
-assert_raises = unittest.TestCase().assertRaises
-
-
-def raises(*exceptions):
-    """The test passes only if it raises one of these."""
-
-    def decorate(test):
-        @functools.wraps(test)
-        def run(*args, **kwargs):
-            with pytest.raises(exceptions):
-                test(*args, **kwargs)
-
-        return run
-
-    return decorate
 
 
 def with_seed(seed=None):

@@ -8,10 +8,11 @@ import mxnet as mx
 import numpy as np
 import pytest
 from arrays import LAYOUTS, assert_close, sample, shape_in
-from common import assert_raises, raises, with_seed
+from common import with_seed
 from driving import Layer, check_pooling, ndarray
 from hypothesis import given
 from mxnet.test_utils import check_numeric_gradient
+from nose.tools import assert_raises, raises
 from reference import Reference
 from strategies import problems, seeded
 

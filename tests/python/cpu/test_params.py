@@ -55,7 +55,7 @@ def test_entries_beyond_the_kernel_are_ignored():
         ({"kernel": (2, 2), "dilate": (0, 1)}, "dilate is .* at least 1"),
         ({"kernel": (2, 2), "dilate": (9, 1)}, "spans 10 does not fit an axis of length 8"),
         ({"kernel": (2, 2), "pad_end": (-1, 1)}, "pad_end is .* at least 0"),
-        ({"kernel": (2, 2), "pad_end": (2**30, 0)}, "pad_end is .* may add at most"),
+        ({"kernel": (2, 2), "pad_end": (2**27, 0)}, "pad_end is .* may add at most"),
         (
             {"kernel": (2, 2), "pad": (1, 1), "pooling_convention": "same_upper"},
             "pad is .* must be 0",

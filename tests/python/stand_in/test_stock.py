@@ -1,6 +1,6 @@
 """The real mxnet-cu112 on stand-in CUDA libraries, without CuPy: what reaches stock's GPU code.
 
-No pooling is computed on the "GPU". The stage `unittest_gpu_dispatch` gives it a process of its own.
+No pooling is computed on the "GPU". The stage `unittest_gpu_dispatch` gives it its own process.
 """
 
 import ctypes
@@ -84,7 +84,7 @@ def test_new_features_are_refused_at_the_call(params):
 
 def test_unpooling_is_refused_at_the_call():
     x, indices = (mx.nd.empty(SHAPE, mx.gpu(), dtype) for dtype in ("float32", "int32"))
-    with pytest.raises(mx.MXNetError, match="max_unpool needs CuPy.*cu112"):
+    with pytest.raises(mx.MXNetError, match=r"max_unpool needs CuPy.*cu112"):
         mxpool.max_unpool(x, indices, 16)
 
 

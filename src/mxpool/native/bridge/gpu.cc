@@ -50,7 +50,8 @@ void launch(const Computation& self, const State& state, const mxnet::OpContext&
   }
 
   const Plan& plan = plan_for(self, state);
-  const Launch* found = addresses % kVectorBytes ? nullptr : plan.find(pass, kVectorBytes, call.add);
+  const Launch* found =
+      addresses % kVectorBytes ? nullptr : plan.find(pass, kVectorBytes, call.add);
   if (found == nullptr) found = plan.find(pass, 0, call.add);
   if (found == nullptr) fail(self.op.name + " has no gradient for this dtype");
   call.job = found->job.data();

@@ -100,7 +100,7 @@ def _runs(taps: Taps, longest: int) -> np.ndarray:
     differs = (np.diff(taps.first, prepend=-1) != 0) | (np.diff(taps.size, prepend=-1) != 0)
     (starts,) = ((targets - np.maximum.accumulate(targets * differs)) % longest == 0).nonzero()
     columns = (taps.first[starts], taps.size[starts], starts, np.diff(starts, append=taps.targets))
-    return np.stack(columns, axis=1).astype(np.int32)
+    return np.array(columns, np.int32).T
 
 
 def _run_axis(view: View, staged: bool) -> int:

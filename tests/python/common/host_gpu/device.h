@@ -40,8 +40,12 @@ inline float reciprocal(float a) { return 1 / a; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ul * a * b >> 32; }
 inline int __double2int_rn(double a) { return min(max(__builtin_rint(a), -0x1p31), 0x1p31 - 1); }
 inline int __float2int_rn(float a) { return __double2int_rn(a); }
-inline float half_to_float(unsigned short bits) { return __builtin_ia32_vcvtph2ps((short __attribute__((vector_size(16)))){short(bits)})[0]; }
-inline unsigned short float_to_half(float value) { return __builtin_ia32_vcvtps2ph((float __attribute__((vector_size(16)))){value}, 0)[0]; }
+inline float half_to_float(unsigned short bits) {
+  return __builtin_ia32_vcvtph2ps((short __attribute__((vector_size(16)))){short(bits)})[0];
+}
+inline unsigned short float_to_half(float value) {
+  return __builtin_ia32_vcvtps2ph((float __attribute__((vector_size(16)))){value}, 0)[0];
+}
 
 inline void fetch(void* to, const void* from) {
   struct alignas(16) Vector {

@@ -4,7 +4,13 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-enum { kInvalidValue = 1, kInvalidContext = 201, kMaxThreads = 256, kStack = 1 << 16, kPage = 4096 };
+enum {
+  kInvalidValue = 1,
+  kInvalidContext = 201,
+  kMaxThreads = 256,
+  kStack = 1 << 16,
+  kPage = 4096
+};
 
 typedef struct {
   struct {

@@ -10,7 +10,9 @@ struct Float {
   Float() = default;
   FORCE_INLINE Float(float from) : value(from) {}
   FORCE_INLINE Float(int from) : value(from) {}
-  FORCE_INLINE explicit Float(double from) { asm("cvt.rn.f32.f64 %0, %1;" : "=f"(value) : "d"(from)); }
+  FORCE_INLINE explicit Float(double from) {
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(value) : "d"(from));
+  }
   FORCE_INLINE explicit operator float() const { return value; }
   FORCE_INLINE explicit operator double() const {
     double wide;
@@ -19,17 +21,18 @@ struct Float {
   }
 };
 
-#define ARITHMETIC(name, instruction)                                                 \
-  FORCE_INLINE Float name(Float a, Float b) {                                         \
-    asm(instruction " %0, %1, %2;" : "=f"(a.value) : "f"(a.value), "f"(b.value));     \
-    return a;                                                                         \
+#define ARITHMETIC(name, instruction)                                             \
+  FORCE_INLINE Float name(Float a, Float b) {                                     \
+    asm(instruction " %0, %1, %2;" : "=f"(a.value) : "f"(a.value), "f"(b.value)); \
+    return a;                                                                     \
   }
-#define COMPARISON(name, test)                                                        \
-  FORCE_INLINE bool name(Float a, Float b) {                                          \
-    int holds;                                                                        \
-    asm("{.reg .pred p; setp." test ".f32 p, %1, %2; selp.s32 %0, 1, 0, p;}"          \
-        : "=r"(holds) : "f"(a.value), "f"(b.value));                                  \
-    return holds;                                                                     \
+#define COMPARISON(name, test)                                               \
+  FORCE_INLINE bool name(Float a, Float b) {                                 \
+    int holds;                                                               \
+    asm("{.reg .pred p; setp." test ".f32 p, %1, %2; selp.s32 %0, 1, 0, p;}" \
+        : "=r"(holds)                                                        \
+        : "f"(a.value), "f"(b.value));                                       \
+    return holds;                                                            \
   }
 ARITHMETIC(operator+, "add.f32")
 ARITHMETIC(operator*, "mul.f32")
@@ -64,7 +67,9 @@ FORCE_INLINE float half_to_float(unsigned short bits) {
 
 FORCE_INLINE float half_to_float(unsigned bits) {
   float value;
-  asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low;}" : "=f"(value) : "r"(bits));
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low;}"
+      : "=f"(value)
+      : "r"(bits));
   return value;
 }
 

@@ -1,14 +1,20 @@
 // The stored types, and packs of them that move with one instruction.
 
-template <bool kFirst, class First, class Second> struct Choice { using Type = First; };
-template <class First, class Second> struct Choice<false, First, Second> { using Type = Second; };
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
 template <bool kFirst, class First, class Second>
 using Either = typename Choice<kFirst, First, Second>::Type;
 
 template <int kBytes>
-using Bits = Either<kBytes == 1, unsigned char,
-                    Either<kBytes == 2, unsigned short,
-                           Either<kBytes == 4, unsigned, unsigned long long>>>;
+using Bits =
+    Either<kBytes == 1, unsigned char,
+           Either<kBytes == 2, unsigned short, Either<kBytes == 4, unsigned, unsigned long long>>>;
 
 template <class To, class From>
 FORCE_INLINE To bit_cast(From from) {
@@ -23,9 +29,13 @@ struct float16 {
   using Word = unsigned short;
   static constexpr Word kBottom = 0xFC00, kLowest = 0xFBFF;
   template <class Unsigned>
-  static FORCE_INLINE Float decode(Unsigned bits) { return half_to_float(bits); }
+  static FORCE_INLINE Float decode(Unsigned bits) {
+    return half_to_float(bits);
+  }
   template <class Number>
-  static FORCE_INLINE Word encode(Number value) { return float_to_half(float(Float(value))); }
+  static FORCE_INLINE Word encode(Number value) {
+    return float_to_half(float(Float(value)));
+  }
 };
 
 struct bfloat16 {
@@ -45,7 +55,9 @@ struct Ieee {
   static constexpr Word kBottom = kMinusInfinity, kLowest = kMinusInfinity - 1;
   static FORCE_INLINE Real decode(Word bits) { return bit_cast<Real>(bits); }
   template <class Number>
-  static FORCE_INLINE Word encode(Number value) { return bit_cast<Word>(Real(value)); }
+  static FORCE_INLINE Word encode(Number value) {
+    return bit_cast<Word>(Real(value));
+  }
 };
 using float32 = Ieee<Float, 0xFF800000u>;
 using float64 = Ieee<double, 0xFFF0000000000000u>;
@@ -56,8 +68,12 @@ struct Integer {
   using Word = Bits<sizeof(Type)>;
   static constexpr Word kBottom = Word(kMin), kLowest = kBottom;
   static FORCE_INLINE int decode(Word bits) { return Type(bits); }
-  static FORCE_INLINE Word encode(double value) { return min(max(__double2int_rn(value), kMin), kMax); }
-  static FORCE_INLINE Word encode(Float value) { return min(max(__float2int_rn(float(value)), kMin), kMax); }
+  static FORCE_INLINE Word encode(double value) {
+    return min(max(__double2int_rn(value), kMin), kMax);
+  }
+  static FORCE_INLINE Word encode(Float value) {
+    return min(max(__float2int_rn(float(value)), kMin), kMax);
+  }
 };
 using int8 = Integer<signed char, -128, 127>;
 using uint8 = Integer<unsigned char, 0, 255>;
@@ -112,7 +128,9 @@ struct Pack {
 };
 
 template <class Number>
-FORCE_INLINE Number max_or_nan(Number a, Number b) { return a == a && !(b <= a) ? b : a; }
+FORCE_INLINE Number max_or_nan(Number a, Number b) {
+  return a == a && !(b <= a) ? b : a;
+}
 
 FORCE_INLINE double reciprocal(double a) { return 1 / a; }
 
@@ -126,13 +144,18 @@ FORCE_INLINE Float quotient(Float a, float b) {
 }
 
 template <class Dtype>
-FORCE_INLINE double quotient(double a, double b) { return a / b; }
+FORCE_INLINE double quotient(double a, double b) {
+  return a / b;
+}
 
 template <int kExponent, class Number>
 FORCE_INLINE Number power(Number x) {
-  if constexpr (kExponent == 1) return x;
-  else if constexpr (kExponent % 2) return power<kExponent / 2>(x * x) * x;
-  else return power<kExponent / 2>(x * x);
+  if constexpr (kExponent == 1)
+    return x;
+  else if constexpr (kExponent % 2)
+    return power<kExponent / 2>(x * x) * x;
+  else
+    return power<kExponent / 2>(x * x);
 }
 
 // The real root. 1 / kDegree is inexact, which a Newton step makes up for.

@@ -66,12 +66,14 @@ struct Patches {
 
     Site<K> sources[A::kSources][B::kSources][C::kSources];
     for_each<A::kSources, B::kSources, C::kSources>([&](int i, int j, int k) {
-      const auto place = Place<K>::of(item, job.source, job) + a.sources[i] + b.sources[j] + c.sources[k];
+      const auto place =
+          Place<K>::of(item, job.source, job) + a.sources[i] + b.sources[j] + c.sources[k];
       sources[i][j][k] = Site<K>::source(tile, place);
     });
 
     for_each<A::kTargets, B::kTargets, C::kTargets>([&](int u, int v, int w) {
-      const auto place = Place<K>::of(item, job.target, job) + a.targets[u] + b.targets[v] + c.targets[w];
+      const auto place =
+          Place<K>::of(item, job.target, job) + a.targets[u] + b.targets[v] + c.targets[w];
       const Site<K> target = Site<K>::target(tile, place);
       typename Reducer::State states[K::kLanes];
 #pragma unroll

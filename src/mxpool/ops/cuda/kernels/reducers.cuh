@@ -42,8 +42,8 @@ struct Sum {
   static FORCE_INLINE State finish(State state, At) { return state; }
 };
 
-#define INHERIT(...)          \
-  using Base = __VA_ARGS__;   \
+#define INHERIT(...)            \
+  using Base = __VA_ARGS__;     \
   using At = typename Base::At; \
   using State = typename Base::State
 
@@ -129,8 +129,10 @@ struct Lp : Sum<Dtype, Number> {
   INHERIT(Sum<Dtype, Number>);
   static FORCE_INLINE State term(At source, At) { return {power<kP>(source.value)}; }
   static FORCE_INLINE State finish(State state, At) {
-    if constexpr (kP == 2) return {sqrt(state.value)};
-    else return {root<kP>(state.value)};
+    if constexpr (kP == 2)
+      return {sqrt(state.value)};
+    else
+      return {root<kP>(state.value)};
   }
 };
 

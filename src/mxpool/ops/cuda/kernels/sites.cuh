@@ -91,7 +91,8 @@ struct Site {
 
   FORCE_INLINE void finish(State (&states)[kLanes]) const {
 #pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) states[lane] = Reducer::finish(states[lane], point(lane));
+    for (int lane = 0; lane < kLanes; ++lane)
+      states[lane] = Reducer::finish(states[lane], point(lane));
   }
 
   static FORCE_INLINE void write(const Tile<K>& tile, int offset, const State (&states)[kLanes]) {

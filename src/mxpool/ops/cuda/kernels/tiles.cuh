@@ -44,7 +44,8 @@ struct Stage {
   char* next = dynamic_shared_memory();
 
   template <class Word, class Copy>
-  static FORCE_INLINE void move(Word* to, const Word* from, Span body, int count, Copy copy_vector) {
+  static FORCE_INLINE void move(Word* to, const Word* from, Span body, int count,
+                                Copy copy_vector) {
     constexpr int kLanes = 16 / sizeof(Word);
     const int first = body.begin + threadIdx.x * kLanes;
     Word* next_to = to + first;
@@ -52,10 +53,12 @@ struct Stage {
 #pragma unroll 1
     for (int left = body.end - first; left > 0; left -= 2 * kThreads * kLanes) {
       copy_vector(next_to, next_from);
-      if (left > kThreads * kLanes) copy_vector(next_to + kThreads * kLanes, next_from + kThreads * kLanes);
+      if (left > kThreads * kLanes)
+        copy_vector(next_to + kThreads * kLanes, next_from + kThreads * kLanes);
       next_to += 2 * kThreads * kLanes, next_from += 2 * kThreads * kLanes;
     }
-    const int odd = int(threadIdx.x) < body.begin ? threadIdx.x : threadIdx.x - body.begin + body.end;
+    const int odd =
+        int(threadIdx.x) < body.begin ? threadIdx.x : threadIdx.x - body.begin + body.end;
     if (odd < count) to[odd] = from[odd];
   }
 
@@ -66,7 +69,8 @@ struct Stage {
     Word* const copy = reinterpret_cast<Word*>(next + phase_of(start));
     next += (phase_of(start) + count * unsigned(sizeof(Word)) + 15) & ~15u;
     if (with_contents) {
-      move(copy, start, vectors_in(start, count), count, [](Word* to, const Word* from) { fetch(to, from); });
+      move(copy, start, vectors_in(start, count), count,
+           [](Word* to, const Word* from) { fetch(to, from); });
     }
     return copy - span.begin;
   }
@@ -123,7 +127,9 @@ FORCE_INLINE Item item_at(const Job& job, int index, int planes, int band) {
 
 FORCE_INLINE Span span_of(const Band& band, const Extent& axis, int number, int planes) {
   const int first = band.origin + number * band.advance;
-  const auto offset = [&](int position) { return min(max(position, 0), axis.length) * axis.stride; };
+  const auto offset = [&](int position) {
+    return min(max(position, 0), axis.length) * axis.stride;
+  };
   return {offset(first), (planes - 1) * band.plane + offset(first + band.length)};
 }
 

@@ -28,7 +28,8 @@ struct Column {
 
   // Every thread of the block gets the same number of calls. Past the end, the index is -1.
   template <class Function>
-  FORCE_INLINE void for_each_index(const Arrays& arrays, const UnpoolJob& job, Function visit) const {
+  FORCE_INLINE void for_each_index(const Arrays& arrays, const UnpoolJob& job,
+                                   Function visit) const {
     for (long long position = row; position - row < job.pooled; position += kBatch) {
       const long long offset = pooled_start + position * job.channels;
       const bool present = exists && position < job.pooled;
@@ -61,7 +62,8 @@ FORCE_INLINE void unpool(const Arrays& arrays, const UnpoolJob& job) {
     batch[column.slot][column.row] = index;
     __syncthreads();
     bool last = unpooled >= 0;
-    for (int row = column.row + 1; row < Column::kBatch; ++row) last &= batch[column.slot][row] != index;
+    for (int row = column.row + 1; row < Column::kBatch; ++row)
+      last &= batch[column.slot][row] != index;
     if (last) y[unpooled] = x[pooled];
     __syncthreads();
   });
@@ -72,10 +74,13 @@ FORCE_INLINE void unpool_gradient(const Arrays& arrays, const UnpoolJob& job) {
   using Word = typename Dtype::Word;
   const Word* const dy = static_cast<const Word*>(arrays.source);
   Word* const dx = static_cast<Word*>(arrays.result);
-  Column(job).for_each_index(arrays, job, [&](bool present, int, long long pooled, long long unpooled) {
-    if (!present) return;
-    const Word value = unpooled >= 0 ? dy[unpooled] : 0;
-    const auto total = [&] { return Number(Dtype::decode(dx[pooled])) + Number(Dtype::decode(value)); };
-    dx[pooled] = arrays.add ? Dtype::encode(total()) : value;
-  });
+  Column(job).for_each_index(
+      arrays, job, [&](bool present, int, long long pooled, long long unpooled) {
+        if (!present) return;
+        const Word value = unpooled >= 0 ? dy[unpooled] : 0;
+        const auto total = [&] {
+          return Number(Dtype::decode(dx[pooled])) + Number(Dtype::decode(value));
+        };
+        dx[pooled] = arrays.add ? Dtype::encode(total()) : value;
+      });
 }

@@ -40,7 +40,8 @@ struct Walks {
         }
 #pragma unroll
         for (int n = 0; n < kCount * kWidth; ++n) {
-          const int lane = n % kWidth % K::kLanes, key_step = kAlong ? job.axes[kLast].key_weight : 0;
+          const int lane = n % kWidth % K::kLanes,
+                    key_step = kAlong ? job.axes[kLast].key_weight : 0;
           const auto point = sites[n / kWidth].point(n % kWidth, key_step);
           states[lane] = Reducer::extend(states[lane], Reducer::term(point, target.point(lane)));
         }
@@ -93,7 +94,8 @@ struct Walks {
       teams[kAxis] = K::kTeams ? 1 << axis.team_bits : 1;
       members[kAxis] = member & (teams[kAxis] - 1);
       member >>= axis.team_bits;
-      return Place<K>::template target<kAxis>(job, run.first_target, run.sources ? run.first_source : -1);
+      return Place<K>::template target<kAxis>(job, run.first_target,
+                                              run.sources ? run.first_source : -1);
     }
   };
 

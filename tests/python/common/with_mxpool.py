@@ -1,0 +1,16 @@
+"""A pytest plugin that puts mxpool under MXNet's own tests."""
+
+import mxnet as mx
+import pytest
+
+import mxpool  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _no_downloads(monkeypatch):
+    def skip(url, *_, **__):
+        pytest.skip(f"downloads {url}")
+
+    monkeypatch.setattr("requests.get", skip)
+    yield
+    mx.nd.waitall()  # so that an error on the engine fails the test that caused it
