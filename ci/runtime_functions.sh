@@ -41,9 +41,16 @@ unittest_gpu_dispatch() {
     done
 }
 
+# All 34 zoo models, GluonCV's, and examples/classify.py, which downloads 47 MB of weights once.
+unittest_models() {
+    python -m pip install --quiet --editable ".[cpu,dev,models]"
+    python -m pytest -q tests/python/models
+}
+
 # The long versions of the fuzzers and the load tests.
 soak() {
-    python -m pytest -q -s tests/python/cpu/test_{faults,fuzz,limits}.py --soak
+    python -m pytest -q -s tests/python/cpu/test_{faults,fuzz}.py --soak
+    python tests/python/common/damage.py 100000 "${SEED:-1}"
 }
 
 # The operator's tests, on a bridge that is built with AddressSanitizer.

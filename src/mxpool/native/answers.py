@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from ..ops import threads
 from ..ops.errors import PoolingError
 from ..ops.plan import Pass
 from . import layer_answers
@@ -88,8 +89,6 @@ def _answer(question: bytes) -> list[int | str | bytes]:
         return ["", *reply(subjects[name], attributes, context)]
     except PoolingError as error:
         return [f"MXNetError: {name}: {error}"]
-    except KeyboardInterrupt:
-        return [f"KeyboardInterrupt: while mxpool planned {name}"]
     except Exception:  # ctypes would print it and carry on
         return [f"MXNetError: mxpool could not plan {name}\n{traceback.format_exc()}"]
 
@@ -97,9 +96,19 @@ def _answer(question: bytes) -> list[int | str | bytes]:
 _last = threading.local()
 
 
-def _reply(question: int, size: int) -> int | None:
-    _last.reply = b"".join(map(_encode, _answer(ctypes.string_at(question, size))))
-    return ctypes.cast(_last.reply, ctypes.c_void_p).value
+def _reply(question: int, size: int, reply: Any) -> None:
+    try:
+        with threads.planning:
+            _last.reply = b"".join(map(_encode, _answer(ctypes.string_at(question, size))))
+        reply[0] = ctypes.cast(_last.reply, ctypes.c_void_p)
+    except BaseException as interruption:  # Ctrl-C, or sys.exit in a signal handler
+        _last.interruption = interruption
 
 
-oracle = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(_reply)
+def interruption(message: str) -> BaseException:
+    """What to raise when the bridge got no reply."""
+    return vars(_last).pop("interruption", None) or KeyboardInterrupt(message)
+
+
+_Oracle = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
+oracle = _Oracle(_reply)

@@ -9,7 +9,7 @@ import sys
 import mxnet as mx
 
 from ..ops.fields import documented
-from . import answers, invoke, loader
+from . import answers, invoke, loader, thread_pool
 from .layers import LAYERS
 
 
@@ -18,7 +18,8 @@ def install(mxnet_was_in_use: bool) -> None:
     if mxnet_was_in_use:
         mx.nd.waitall()  # the engine reads the tables that are about to change
         _forget_compiled_graphs()
-    mx.base.register_error("KeyboardInterrupt", KeyboardInterrupt)
+    mx.base.register_error("InterruptedError", answers.interruption)
+    thread_pool.install()
     for operator in answers.OPERATORS.values():
         bridge.mxpool_install(
             answers.oracle,

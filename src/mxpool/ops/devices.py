@@ -88,4 +88,5 @@ class Kept:
 
 @lru_cache(maxsize=256)
 def _kept(planner: Planner, arguments: tuple[Any, ...], _backend: str | None = None) -> Kept:
-    return Kept(planner(*arguments))
+    with threads.planning:
+        return Kept(planner(*arguments))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import logging  # noqa: F401  Numba logs, so its fork hook must run after ours, and be set first
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -25,6 +27,14 @@ def _gomp() -> ctypes.CDLL:
 
 # A child inherits libgomp's record of a team but not its threads, and would wait for them forever.
 os.register_at_fork(after_in_child=lambda: _gomp().omp_set_num_threads(1))
+
+
+#: Held while a launch is made, which may import and compile. A fork waits for it, since a child
+#: would inherit the locks of both with no thread to release them.
+planning = threading.RLock()
+os.register_at_fork(
+    before=planning.acquire, after_in_parent=planning.release, after_in_child=planning.release
+)
 
 
 def thread_count() -> int:

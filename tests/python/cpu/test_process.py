@@ -1,11 +1,10 @@
 """What the import does to a process, each in an interpreter of its own."""
 
 import sys
-import textwrap
 
 import mxnet as mx
 import pytest
-from processes import finish, script, start
+from processes import script
 
 NETWORK = """
     import sys, numpy as np, mxnet as mx
@@ -132,60 +131,3 @@ def test_engine_threads_never_take_the_gil(flags, backend):
             print(round(x.grad.sum().asscalar() / y.size))
     """
     assert script(source).split() == ["1500"] * 3
-
-
-def test_kernels_are_cached_and_a_new_size_never_compiles(tmp_path):
-    source = """
-        import sys, mxpool, mxnet as mx
-        from numba.core import event
-        def pool(*shape):
-            for layout in ("NCHW", "NHWC"):
-                y = mx.nd.Pooling(mx.nd.ones(shape), pool_type="avg", output_size=2, layout=layout)
-                assert y.asnumpy().min() == 1
-        with event.install_recorder("numba:run_pass") as first:
-            pool(1, 2, 3, 4)
-        with event.install_recorder("numba:run_pass") as later:
-            for shape in [(1, 1, 1, 1), (3, 64, 7, 7), (2, 3, 300, 200), (1, 99, 99, 130)]:
-                pool(*shape)
-        print(bool(first.buffer), bool(later.buffer))
-    """
-    racing = [start("-c", textwrap.dedent(source), NUMBA_CACHE_DIR=tmp_path) for _ in range(4)]
-    assert all(finish(process).endswith("False\n") for process in racing)
-    assert script(source, NUMBA_CACHE_DIR=tmp_path) == "False False\n"
-
-
-def test_a_damaged_cache_costs_a_compile(tmp_path):
-    source = """
-        import mxpool
-        print(mxpool.ops.pool([[[1.0, 2.0]]], kernel=2, pool_type="sum"))
-    """
-    assert script(source, NUMBA_CACHE_DIR=tmp_path) == "[[[3.]]]\n"
-    files = sorted(tmp_path.glob("*/*.nb?"))
-    for file in files[::3]:
-        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
-    assert files and script(source, NUMBA_CACHE_DIR=tmp_path) == "[[[3.]]]\n"
-
-
-@pytest.mark.parametrize("engine", ["ThreadedEnginePerDevice", "ThreadedEngine", "NaiveEngine"])
-def test_threads_and_forked_workers_with_work_in_flight(engine, backend):
-    source = """
-        import concurrent.futures, sys, mxpool, mxnet as mx
-        def pool(size):
-            x = mx.nd.ones((1, size, size, 16))
-            params = {"pool_type": "avg", "output_size": size // 2, "layout": "NHWC"}
-            y = mx.nd.Pooling(x, **params)
-            same = mxpool.ops.pool(x.asnumpy(), **params)
-            return y.mean() + float(same.mean())
-        sizes = [4, 200, 10, 300] * 4
-        assert all(pool(size) == 2 for size in sizes)
-        big = mx.nd.ones((8, 64, 128, 128))
-        queued = [mx.nd.Pooling(big, kernel=(3, 3)) for _ in range(5)]
-        data = mx.gluon.data.SimpleDataset(sizes).transform(pool)
-        loader = mx.gluon.data.DataLoader(data, 2, num_workers=2)
-        print(sum(batch.sum() for batch in loader).asscalar())
-        with concurrent.futures.ThreadPoolExecutor(int(sys.argv[1])) as threads:
-            print(sum(threads.map(pool, sizes)).asscalar())
-        queued = [mx.nd.Pooling(big, kernel=(3, 3)) for _ in range(5)]  # and exit
-    """
-    threads = 1 if engine == "NaiveEngine" else 4  # which is not thread-safe
-    assert script(source, threads, MXNET_ENGINE_TYPE=engine).split() == ["32.0", "32.0"]

@@ -11,8 +11,9 @@
 
 namespace mxpool {
 
-// Returns a reply that stays valid until this thread asks again.
-using Oracle = const char* (*)(const char* question, size_t size);
+// Sets a reply that stays valid until this thread asks again. It cannot be the return value, which
+// ctypes leaves undefined if a signal handler raises on the way into Python.
+using Oracle = void (*)(const char* question, size_t size, const char** reply);
 extern Oracle oracle;
 
 [[noreturn]] inline void fail(const std::string& message) {
@@ -140,8 +141,9 @@ std::shared_ptr<const Answer> ask(const std::string& op, const Dict& attributes,
   const auto found = known.find(question);
   if (found != known.end()) return found->second;
 
-  const char* data = oracle(question.data(), question.size());
-  if (data == nullptr) fail("mxpool was interrupted while it planned " + op);
+  const char* data = nullptr;
+  oracle(question.data(), question.size(), &data);
+  if (data == nullptr) throw dmlc::Error("InterruptedError: while mxpool planned " + op);
   Reply reply(data);
   const std::string error = reply.bytes();
   if (!error.empty()) throw dmlc::Error(error);
