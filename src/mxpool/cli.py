@@ -95,7 +95,8 @@ def _convert(arguments: argparse.Namespace) -> None:
         sys.exit(f"mxpool: {error}")
     for note in notes:
         print(f"mxpool: warning: {note.message}", file=sys.stderr)
-    print(report, *(f"wrote {path}" for path in paths), sep="\n")
+    text = "\n".join([str(report), *(f"wrote {path}" for path in paths)])
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 def _add_convert(convert: argparse.ArgumentParser) -> None:

@@ -16,5 +16,7 @@ class GraphError(ValueError):
 
 def cause_of(error: Exception) -> str:
     """MXNet's message, without its stack trace and its list of parameters."""
-    message = re.split(r"^\w*Error: ", str(error), flags=re.MULTILINE)[-1]
-    return message.strip().partition("\n")[0].removesuffix(", Possible Arguments:")[:300]
+    lines = (line for line in str(error).splitlines() if not re.match(r"Traceback|\s|$", line))
+    message = re.sub(r"^(\w*Error: )+|, (Possible Arguments:|in operator .*)$", "", next(lines, ""))
+    node = re.search(r'in operator (\w+)\(name="(.*?)"', str(error))
+    return (f"{node[1]} {node[2]!r}: " if node else "") + (message[:300] or type(error).__name__)

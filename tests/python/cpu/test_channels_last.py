@@ -82,6 +82,13 @@ def test_inputs_are_told_from_parameters():
     assert_same_symbol(original, converted, shapes, ["left", "data", "skip"])
 
 
+@pytest.mark.parametrize("name", ["data", "image", "image_var"])
+def test_an_input_that_looks_like_a_parameter(name):
+    converted = to_channels_last(conv(F.var(name, lr_mult=0.2)))
+    assert layout_report(converted).inputs == {name: "NHWC"}
+    assert operators(converted) == ["Convolution"]
+
+
 def test_a_declared_shape_follows_the_layout():
     converted = to_channels_last(conv(F.var("data", shape=(2, 3, 5, 7))))
     assert converted.infer_shape()[1] == [(2, 5, 7, 4)]

@@ -158,6 +158,11 @@ def test_a_full_disk_leaves_earlier_output_whole(net, convert, monkeypatch):
     ("damage", "message"),
     [
         (lambda saved: saved.pop("nodes"), "it has no list of nodes"),
+        (lambda saved: saved["nodes"][0].pop("name"), 'Missing field "name"'),
+        (
+            lambda saved: saved["nodes"][3]["attrs"].update(pad="x"),
+            "Convolution 'net_conv0_fwd'.*pad",
+        ),
         (lambda saved: saved["heads"].append([99, 0, 0]), r"heads refers to \[99, 0, 0\]"),
         (lambda saved: saved["nodes"][3]["inputs"].append([3, 0]), "not one of the nodes before"),
         (lambda saved: saved["nodes"][8]["inputs"].pop(), "has 4 inputs, but takes 5"),

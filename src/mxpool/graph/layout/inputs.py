@@ -20,13 +20,16 @@ _PARAMETER = re.compile(r".*(weight|bias|gamma|beta|mean|var|avg|parameters)", r
 
 
 def input_names(graph: Graph) -> list[str]:
-    """The variables that neither their name nor their attributes mark as parameters."""
-    return [
-        node.name
-        for node in graph.variables
-        if not _PARAMETER.fullmatch(node.name)
-        and not node.attrs.keys() & {"__init__", "__lr_mult__", "__wd_mult__"}
-    ]
+    """The variables that do not look like parameters, or else the first."""
+    names = [node.name for node in graph.variables if not _is_parameter(node)]
+    return names or [node.name for node in graph.variables[:1]]
+
+
+def _is_parameter(variable: Node) -> bool:
+    if re.fullmatch(r"data\d*", variable.name):  # an AttrScope may have given it a learning rate
+        return False
+    learns = variable.attrs.keys() & {"__init__", "__lr_mult__", "__wd_mult__"}
+    return bool(learns or _PARAMETER.fullmatch(variable.name))
 
 
 def image_layout(
