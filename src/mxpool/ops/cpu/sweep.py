@@ -1,6 +1,6 @@
 """Kernels over channels-last data, seen as a matrix with a row per position.
 
-Such a kernel is written as its formula for one `Cell`, a vector of channels in a few rows. The
+Such a kernel is written as its formula for one `Cell`, a vector of channels in one row. The
 sweep around it owns the loops, the ragged edges and the threads. Boxes depend only on the shape, so
 sums come out the same at any thread count.
 """
@@ -30,6 +30,8 @@ from .vector import F32, F64, I8, I64, Operand, Value
 
 _NUMBERS = 6
 _SUMS = 2
+#: Bytes by which loads are prefetched. The processor's own prefetcher stops at the end of a page.
+_AHEAD = 4096
 #: Enough rows that a box's sums are small beside its data.
 _LEAST_BOX_ROWS = 32
 
@@ -56,11 +58,11 @@ class _Frame(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """Values are vectors of the accumulator type, with a member per row."""
+    """Values are vectors of the accumulator type."""
 
     dtype: DType
     frame: _Frame
-    rows: Value
+    row: Value
     column: Value
     #: The channels that are left, where they are fewer than a vector.
     count: Value | None
@@ -70,11 +72,12 @@ class Cell:
         return [each.to(element) for each in self.frame.numbers[:count]]
 
     def load(self, array: Value) -> Value:
-        number = memory.ELEMENTS[self.dtype.accumulator]
-        return memory.decode(self._load(array, self.rows, self.dtype.name), self.dtype.name, number)
+        name, number = self.dtype.name, memory.ELEMENTS[self.dtype.accumulator]
+        memory.prefetch(memory.address(self._at(array, self.row, name), I8, _AHEAD))
+        return memory.decode(self._load(array, self.row, name), name, number)
 
     def store(self, array: Value, value: Value) -> None:
-        self._store(array, self.rows, value, self.dtype.name)
+        self._store(array, self.row, value, self.dtype.name)
 
     def get(self, table: Value, row: int = 0) -> Value:
         """From a float32 table with a column per channel."""
@@ -84,11 +87,10 @@ class Cell:
         self._store(table, row, value, "float32")
 
     def add_to(self, sums: Value, *terms: Value) -> None:
-        """Add each term, over its rows, to one of the box's float64 sums."""
+        """Add each term to one of the box's float64 sums."""
         for index, term in enumerate(terms):
             place = _sum_at(self.frame, sums, self.frame.box, index, self.column)
-            total = sum((term[row] for row in range(1, len(term.members))), term[0])
-            memory.store(place, memory.load(place, _lanes()) + total.to(F64))
+            memory.store(place, memory.load(place, _lanes()) + term.to(F64))
 
     def totals(self, sums: Value) -> list[Value]:
         """The sums of an earlier sweep, over all its boxes."""
@@ -137,13 +139,9 @@ Formula = Callable[..., None]
 class _Recipe(Static):
     formula: Formula
     dtype: DType
-    #: Rows in a cell.
-    height: int
 
     def __repr__(self) -> str:
-        return (
-            f"{self.formula.__module__}.{self.formula.__name__}, {self.dtype.name}, {self.height}"
-        )
+        return f"{self.formula.__module__}.{self.formula.__name__} in {self.dtype.name}"
 
     @property
     def arrays(self) -> tuple[str, ...]:
@@ -169,37 +167,28 @@ def _open(recipe: _Recipe, call: Value, box: Value) -> _Frame:
 
 @staged
 def _along(recipe: _Recipe, frame: _Frame, row: Value) -> None:
-    """Apply the formula to `recipe.height` whole rows."""
-    rows, channels = v.pack([row + i for i in range(recipe.height)]), frame.job.channels
+    channels = frame.job.channels
     with cgutils.for_range(v.builder(), (channels // _lanes()).only) as loop:
         column = Value(loop.index) * _lanes()
-        recipe.formula(Cell(recipe.dtype, frame, rows, column, None), *frame.arrays)
+        recipe.formula(Cell(recipe.dtype, frame, row, column, None), *frame.arrays)
     left = channels % _lanes()
     with v.builder().if_then((left > 0).only):
-        recipe.formula(Cell(recipe.dtype, frame, rows, channels - left, left), *frame.arrays)
+        recipe.formula(Cell(recipe.dtype, frame, row, channels - left, left), *frame.arrays)
 
 
-def sweep(tall: _Recipe, single: _Recipe) -> Kernel:
-    height = tall.height
-
+def sweep(recipe: _Recipe) -> Kernel:
     def kernel(call: Any, box: int) -> None:
-        frame = _open(tall, call, box)
+        frame = _open(recipe, call, box)
         first = box * frame.job.box_rows
-        end = min(first + frame.job.box_rows, frame.job.rows)
-        rest = end - (end - first) % height
-        for row in range(first, rest, height):
-            _along(tall, frame, row)
-        if height > 1:
-            for row in range(rest, end):
-                _along(single, frame, row)
+        for row in range(first, min(first + frame.job.box_rows, frame.job.rows)):
+            _along(recipe, frame, row)
 
     return kernel
 
 
 @cache
-def _compiled(formula: Formula, dtype: DType, height: int) -> int:
-    tall = _Recipe(formula, dtype, height)
-    return native(sweep(tall, _Recipe(formula, dtype, 1)), tall)
+def _compiled(recipe: _Recipe) -> int:
+    return native(sweep(recipe), recipe)
 
 
 class Matrix(NamedTuple):
@@ -214,7 +203,7 @@ class Matrix(NamedTuple):
     @property
     def box_rows(self) -> int:
         fitting = team.BOX_BYTES // (self.channels * self.dtype.itemsize)
-        return max(fitting // _LEAST_BOX_ROWS, 1) * _LEAST_BOX_ROWS
+        return max(fitting, _LEAST_BOX_ROWS)
 
     @property
     def boxes(self) -> int:
@@ -225,15 +214,15 @@ class Matrix(NamedTuple):
         return self.boxes * _SUMS * ceil_div(self.channels, _lanes()) * _lanes() * 8
 
     def per_element(self, formula: Formula, numbers: Sequence[float] = ()) -> Launch:
-        kernel = _compiled(formula, self.dtype, target().members)
-        job = self._job(kernel, self.boxes, self.rows, numbers)
+        job = self._job(formula, self.boxes, self.rows, numbers)
         return team.launch(job, self.boxes, 2 * self.nbytes / team.BYTES_PER_US)
 
     def per_channel(self, formula: Formula, numbers: Sequence[float] = ()) -> Launch:
         """A formula for tables alone, which may read the totals of this matrix's sums."""
-        return team.launch(self._job(_compiled(formula, self.dtype, 1), 1, 1, numbers), 1, 0)
+        return team.launch(self._job(formula, 1, 1, numbers), 1, 0)
 
-    def _job(self, kernel: int, boxes: int, rows: int, numbers: Sequence[float]) -> bytes:
+    def _job(self, formula: Formula, boxes: int, rows: int, numbers: Sequence[float]) -> bytes:
+        kernel = _compiled(_Recipe(formula, self.dtype))
         job = _Job(kernel, boxes, rows, self.channels, self.box_rows, self.boxes)
         padded = [*numbers, *[0.0] * (_NUMBERS - len(numbers))]
         return struct.pack(f"{len(job)}q{_NUMBERS}d", *job, *padded)
