@@ -87,7 +87,8 @@ def _patch(view: View, windows: list[Sliding]) -> list[Stencil] | None:
     rows, columns = max(len(windows) - 2, 0), len(windows) - 1
     for axis in (rows, rows, columns) if best else ():
         counts[axis] *= 2
-        if larger := stencils(counts, limit):
+        larger = stencils(counts, limit)
+        if larger and (view.lanes == 1 or math.prod(s.targets for s in larger) <= 8):
             best = larger
         else:
             counts[axis] //= 2
