@@ -65,11 +65,11 @@ def test_3x3_layers_by_either_method(shape, filters, pad, weights, backend):
     check_convolution("Convolution", shape, params)
 
 
-@pytest.mark.parametrize("stride", [(1, 1), (2, 3)])
+@pytest.mark.parametrize("stride", [(1, 1), (2, 3), (4, 2)])
 @pytest.mark.parametrize("no_bias", [False, True])
 def test_deep_1x1_layers(stride, no_bias):
     params = {"kernel": (1, 1), "stride": stride, "num_filter": 70, "no_bias": no_bias}
-    check_convolution("Convolution", (2, 6, 7, 33), params)
+    check_convolution("Convolution", (2, 6, 9, 33), params)
 
 
 def test_the_backend_chooses_between_tiles_and_exact_sums(backend):

@@ -7,6 +7,7 @@ unpacking their gradient then costs as much as the arithmetic does.
 from __future__ import annotations
 
 import math
+import operator
 
 from ..dtypes import DType
 from ..layers.params import Convolution, Epilogue
@@ -21,7 +22,9 @@ def takes(params: Convolution, data: Shape, dtype: DType) -> bool:
     pointwise = max(params.kernel) == params.num_group == 1 and not any(params.pad)
     *positions, filters = params.output_shape(data)
     deep = math.prod(positions) <= 2 * max(data[-1], filters)
-    return pointwise and deep and not params.transposed and dtype.name == "float32"
+    # Otherwise oneDNN takes the view of the positions that are read for one that overlaps itself.
+    even = not any(map(operator.mod, data[1:-1], params.stride))
+    return pointwise and deep and even and not params.transposed and dtype.name == "float32"
 
 
 class Pointwise(Direct):
