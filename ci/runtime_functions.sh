@@ -60,6 +60,7 @@ address_sanitizer() {
     cp -r pyproject.toml setup.py MANIFEST.in README.md LICENSE src "$work"
     CFLAGS="-fsanitize=address -g" CXXFLAGS="-fsanitize=address -g" LDFLAGS=-fsanitize=address \
         python -m pip install --quiet --no-deps --target "$work/site" "$work"
+    grep -q __asan_report "$work"/site/mxpool/native/_bridge*.so
     # The sanitizer must find the C++ runtime at the start. MXNet frees little at exit.
     LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \
         ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$work/site" python -m pytest -q \

@@ -156,7 +156,7 @@ def along_windows(recipe: Recipe) -> Kernel:
     width = recipe.lanes
 
     def kernel(call: Any, index: int) -> None:
-        work = p.open_call(recipe, call)
+        work, whole = p.open_call(recipe, call), p.whole(width)
         box = p.box_at(work, index)
         for group in range(*box.groups):
             pack = p.pack_at(work, box, group)
@@ -167,10 +167,17 @@ def along_windows(recipe: Recipe) -> Kernel:
                     anchor = s.anchor_at(work, pack, row, column, p.single())
                     state, total, room = s.identity(work), s.scalar_total(work), work.job.batch
                     for _ in range(rows.taps):
-                        for at in range(first, first + taps, width):
-                            state = s.take(work, state, anchor, pack, rows.row, at, lanes)
-                            room -= 1
-                            if room == 0:
+                        at, left = first, taps
+                        while left > 0:
+                            vectors = min(left // width, room)
+                            for _ in range(vectors):
+                                state = s.take(work, state, anchor, pack, rows.row, at, whole)
+                                at += width
+                            left, room = left - vectors * width, room - vectors
+                            if 0 < left < width:
+                                state = s.take(work, state, anchor, pack, rows.row, at, lanes)
+                                left, room = 0, room - 1
+                            if room <= 0:
                                 total = s.add_lanes(work, total, state)
                                 state, room = s.identity(work), work.job.batch
                         rows = p.next_row(work, rows)

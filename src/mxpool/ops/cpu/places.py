@@ -120,7 +120,7 @@ def visit_site(
     lanes: Any,
     visit: Callable[[Site], Tree],
 ) -> Tree:
-    """Visit the site at a (row, column). `lanes` is an `Across`, an `Along`, or () for one element.
+    """Visit the site at a (row, column). `lanes` is `Across`, `Along`, `Whole`, or () for one element.
 
     Whole vectors are the rule, even where that reads or overwrites a neighbour's elements. AMD's
     prefetchers do not follow masked accesses, which makes those up to 8 times slower out of cache.
@@ -134,9 +134,11 @@ def visit_site(
     else:
         offset = offset + column
     width = work.recipe.lanes if lanes else 0
-    site = Site(work, side, origin, offset, row, column, isinstance(lanes, Along), width)
+    site = Site(work, side, origin, offset, row, column, isinstance(lanes, Along | Whole), width)
     if side == "source":
         site.prefetch()
+    if isinstance(lanes, Whole):
+        return visit(site)
     if not lanes:
         return visit(replace(site, count=v.constant(1, I64)))
 
@@ -160,6 +162,17 @@ class Along(NamedTuple):
     """Lanes are consecutive elements of a row, up to `end`."""
 
     end: Value
+
+
+class Whole(NamedTuple):
+    """Lanes are consecutive elements of a row, and the caller knows that they all exist."""
+
+    width: Value
+
+
+@staged
+def whole(width: Value) -> Whole:
+    return Whole(width)
 
 
 @staged
