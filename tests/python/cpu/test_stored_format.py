@@ -1,4 +1,4 @@
-"""A graph that mxpool 0.1 exported, with every new parameter. No release may change its meaning."""
+"""A graph that mxpool 0.2 exported, with every new parameter. No release may change its meaning."""
 
 import json
 from pathlib import Path
