@@ -49,7 +49,7 @@ unittest_models() {
 
 # The long versions of the fuzzers and the load tests.
 soak() {
-    python -m pytest -q -s tests/python/cpu/test_{faults,fuzz}.py --soak
+    python -m pytest -q tests/python/cpu/test_{faults,fuzz}.py --soak
     python tests/python/common/damage.py 100000 "${SEED:-1}"
 }
 

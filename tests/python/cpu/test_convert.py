@@ -207,7 +207,7 @@ def test_random_damage():
 
 
 def test_the_stored_format():
-    """An export of mxpool 0.1 with every new attribute. Later versions must read it as it is."""
+    """An export of mxpool 0.2 with every new attribute. Later versions must read it as it is."""
     arrays = np.load(STORED / "channels-last.npz")
     outputs = predict(f"{STORED}/channels-last", arrays["data"], epoch=0)
     for number, output in enumerate(outputs):
