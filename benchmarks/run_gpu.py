@@ -83,7 +83,7 @@ def summary(rows: list[Row], bandwidth: float) -> list[str]:
             text += (
                 f"{geometric_mean(gains):9.2f}x{min(gains):6.2f}x{sum(g < 1 for g in gains):4}"
                 if gains
-                else ""
+                else " " * 21
             )
         return text
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import statistics
 from collections.abc import Callable
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple
 
 import cupy
 import torch
+import torch._dynamo
+import torch._functorch.config
 from case import Case, Unsupported
 from engines.pytorch import function_for
 
@@ -23,7 +24,7 @@ from . import cudnn
 
 PASSES = ("inference", "forward", "backward")
 _CALLS, _SAMPLES = 4, 3
-_HEAD_START_CYCLES = 2_000_000
+_HEAD_START_CYCLES = 4_000_000
 
 Step = Callable[[], Any]
 
@@ -117,16 +118,17 @@ class Layer:
         expected = [torch.from_dlpack(step()) for step in engines["mxpool"]]
         expected = [each.movedim(-1, 1) if self.case.channels_last else each for each in expected]
         for name in self.peers:
-            with contextlib.suppress(Unsupported):
+            try:
                 steps = makers[name]()
-                results = [step().detach() for step in steps]
                 # cuDNN does not say which of equal maxima gets the gradient.
-                for result, ours in list(zip(results, expected, strict=True))[
-                    : 2 + (name != "cuDNN")
-                ]:
-                    if not torch.allclose(result, ours, rtol=1e-2, atol=1e-2):
-                        raise RuntimeError(f"{name} disagrees on {self.case.layout} {self.case}")
+                for step, ours in zip(steps, expected[: 2 + (name != "cuDNN")], strict=False):
+                    if not torch.allclose(step().detach(), ours, rtol=1e-2, atol=1e-2):
+                        raise RuntimeError("its result differs from mxpool's")
                 engines[name] = steps
+            except Unsupported:
+                pass
+            except RuntimeError as error:
+                print(f"Leaving out {name} on {self.case.layout} {self.case}: {error}", flush=True)
         return engines
 
     def rows(self, timed: bool = True) -> list[Row]:

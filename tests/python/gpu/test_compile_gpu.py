@@ -32,7 +32,7 @@ def compiled(architecture, specialisation):
         "bands",
         "few_channels",
         "vectors",
-        "byte_vectors",
+        "byte_teams",
         "staged_along",
         "direct_along",
         "vector_runs",

@@ -102,12 +102,6 @@ def test_more_than_2_to_the_32_elements(params, layout):
     cupy.get_default_memory_pool().free_all_blocks()
 
 
-def test_arrays_on_two_devices_are_named():
-    x = cupy.ones((1, 1, 4), np.float32)
-    with pytest.raises(ops.PoolingError, match="dy is on the CPU, but the data is on GPU 0"):
-        ops.pool_grad(x, np.ones((1, 1, 3)), kernel=2)
-
-
 def test_an_empty_batch_gives_an_empty_result():
     assert ops.pool(cupy.zeros((0, 3, 4), np.float32), kernel=2).shape == (0, 3, 3)
 

@@ -67,19 +67,26 @@ struct Walks {
 
     // Leaves the team's result with member 0.
     FORCE_INLINE void combine(int member) {
-      __shared__ State parts[K::kLanes][kMaxThreads];
+      constexpr bool kKeys = Reducer::kWritesArgmax;
+      __shared__ typename K::Number values[K::kLanes][kMaxThreads];
+      __shared__ int keys[K::kLanes][kKeys ? kMaxThreads : 1];
       const int spacing = K::kOneChannel ? 1 : job.width.divisor;
 #pragma unroll 1
       for (int half = 1 << job.team_bits >> 1; half > 0; half /= 2) {
         if (half <= member && member < 2 * half) {
 #pragma unroll
-          for (int lane = 0; lane < K::kLanes; ++lane) parts[lane][threadIdx.x] = states[lane];
+          for (int lane = 0; lane < K::kLanes; ++lane) {
+            values[lane][threadIdx.x] = states[lane].value;
+            if (kKeys) keys[lane][threadIdx.x] = states[lane].key;
+          }
         }
         __syncthreads();
         if (member < half) {
 #pragma unroll
           for (int lane = 0; lane < K::kLanes; ++lane) {
-            states[lane] = Reducer::merge(states[lane], parts[lane][threadIdx.x + half * spacing]);
+            const int other = threadIdx.x + half * spacing;
+            const State part{values[lane][other], kKeys ? keys[lane][other] : 0};
+            states[lane] = Reducer::merge(states[lane], part);
           }
         }
       }

@@ -1,0 +1,73 @@
+"""What `mxpool.ops` asks of CuPy and of the driver, with stand-ins for both."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+from types import SimpleNamespace
+
+import host_gpu
+import numpy as np
+import pytest
+from arrays import assert_close, sample
+from host_gpu import counter
+from reference import Reference
+
+from mxpool import ops
+from mxpool.ops import devices
+from mxpool.ops.cuda import device, self_check
+
+
+class SecondGpu(contextlib.nullcontext):
+    id = 1
+
+
+class Array(np.ndarray):
+    device = SecondGpu()
+    data = property(lambda self: SimpleNamespace(ptr=self.ctypes.data))
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(monkeypatch):
+    module = SimpleNamespace(
+        ndarray=Array,
+        asarray=lambda *given, order: np.asarray(*given, order=order).view(Array),
+        empty=lambda *given: np.empty(*given).view(Array),
+        cuda=SimpleNamespace(get_current_stream=lambda number: SimpleNamespace(ptr=70 + number)),
+    )
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    monkeypatch.setattr(device, "gpu", host_gpu.gpu)
+    yield
+    devices._kept.cache_clear()
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_kernels_go_to_the_current_stream_of_the_arrays_device(offset):
+    values, params = sample((2, 6, 7, 8)), {"kernel": (3, 3), "layout": "NHWC"}
+    x = np.append([0] * offset, values).astype(np.float32)[offset:].reshape(values.shape)
+    reference = Reference(values, params)
+    y, pull_back = ops.pool_vjp(x.view(Array), **params)
+    assert counter("last_context", ctypes.c_long) == 101
+    assert counter("last_stream", ctypes.c_long) == 71
+    assert isinstance(y, Array)
+    assert_close(y, reference.y)
+    assert_close(pull_back(reference.y.view(Array)), reference.gradient(reference.y))
+    with pytest.raises(ops.PoolingError, match="dy is on the CPU, but the data is on GPU 1"):
+        pull_back(reference.y)
+
+
+def test_tables_are_freed_with_their_plan():
+    gc.collect()
+    before = counter("allocations")
+    ops.pool(np.ones((1, 1, 30), np.float32).view(Array), output_size=7)
+    assert counter("allocations") == before + 1
+    devices._kept.cache_clear()
+    assert counter("allocations") == before
+
+
+def test_the_self_check_finds_a_wrong_kernel(monkeypatch):
+    self_check.run(0)
+    compiled = host_gpu.compiled
+    monkeypatch.setattr(host_gpu, "compiled", lambda text: compiled(text.replace("Average", "Sum")))
+    with pytest.raises(RuntimeError, match="differs from the CPU's"):
+        self_check.run(5)
