@@ -72,6 +72,19 @@ def test_deep_1x1_layers(stride, no_bias):
     check_convolution("Convolution", (2, 6, 9, 33), params)
 
 
+def test_strided_1x1_layers_with_few_channels_on_avx2():
+    source = """
+        import mxpool
+        from convolving import check_convolution
+        for few in (1, 3, 4):
+            params = {"kernel": (1, 1), "stride": (2, 2)}
+            check_convolution("Convolution", (3, 16, 14, few), params | {"num_filter": 24})
+            params |= {"num_filter": few, "adj": (1, 1)}
+            check_convolution("Deconvolution", (3, 8, 7, 24), params)
+    """
+    script(source, DNNL_MAX_CPU_ISA="AVX2")
+
+
 def test_the_backend_chooses_between_tiles_and_exact_sums(backend):
     x, weight = mx.nd.ones((1, 14, 14, 64)), mx.nd.ones((64, 3, 3, 64))
     y = mx.nd.Convolution(x, weight, kernel=(3, 3), num_filter=64, no_bias=True, layout="NHWC")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..dtypes import DType
@@ -46,13 +45,18 @@ class Direct:
             tensor(_channels_second(shape), dtype, _channels_second(strides_of(shape)))
             for shape in (data, params.output_shape(data))
         )
-        dims, strides = self.weight_axes = self._weight_axes(data)
+        dims, strides = self.weight_axes = self._weight_axes(data, params.transposed)
         self._weight, self._any_weight = tensor(dims, dtype, strides), tensor(dims, dtype)
+        self._convolution_axes = self._weight_axes(data, transposed=False)
         self._filters = dims[: -1 - params.rank]
+        # oneDNN 3.2's 1x1 kernels copy a strided input to scratch memory. With less than a vector
+        # of channels, the weights' gradient on AVX2 then comes out wrong, or hangs.
+        copied = params.num_filter if params.transposed else data[-1]
+        self._overruns = max(params.stride) > 1 and copied // params.num_group % 16 != 0
         padding = tuple(params.padding(axis, length) for axis, length in enumerate(data[1:-1]))
         self._window = (params.stride, tuple(step - 1 for step in params.dilate), padding, padding)
 
-    def _weight_axes(self, data: Shape) -> tuple[Shape, Shape]:
+    def _weight_axes(self, data: Shape, transposed: bool) -> tuple[Shape, Shape]:
         """Lengths and strides in oneDNN's order: groups if any, filters, channels, taps."""
         shape, groups = self.params.weight_shape(data), self.params.num_group
         axes = [shape, strides_of(shape)]
@@ -60,7 +64,7 @@ class Direct:
             axes = list(map(_channels_second, axes))
         (outer, inner, *taps), (outer_step, inner_step, *tap_steps) = axes
         pairs = [(outer // groups, outer_step), (inner, inner_step)]
-        if self.params.transposed:
+        if transposed:
             pairs.reverse()
         if groups > 1:
             pairs.insert(0, (groups, outer_step * (outer // groups)))
@@ -70,15 +74,23 @@ class Direct:
     def _bias(self, dtype: DType | None) -> Handle | None:
         return tensor((self.params.num_filter,), dtype, (1,)) if dtype else None
 
-    def _primitive(self, pass_: str, *arguments: Any, mode: tuple[int, ...] = ()) -> Primitive:
+    def _primitive(
+        self, pass_: str, transposed: bool, *arguments: Any, mode: tuple[int, ...] = ()
+    ) -> Primitive:
         name, algorithm = "convolution", dnnl.CONVOLUTION_DIRECT
-        if self.params.transposed:
+        if transposed:
             name, algorithm = "deconvolution", dnnl.DECONVOLUTION_DIRECT
-        return Primitive(f"{name}_{pass_}", dnnl.engine(), *mode, algorithm, *arguments)
+        primitive = Primitive(f"{name}_{pass_}", dnnl.engine(), *mode, algorithm, *arguments)
+        if self._overruns and not transposed:
+            primitive.avoid("jit_1x1")
+        return primitive
 
-    def _forward(self, mode: int, bias: DType | None, settings: Handle) -> Primitive:
-        tensors = (self._x, self._any_weight, self._bias(bias), self._y)
-        return self._primitive("forward", *tensors, *self._window, settings, mode=(mode,))
+    def _forward(
+        self, mode: int, transposed: bool, *tensors: Handle | None, settings: Handle
+    ) -> Primitive:
+        """The tensors are x, the weights, the bias and y."""
+        arguments = (*tensors, *self._window, settings)
+        return self._primitive("forward", transposed, *arguments, mode=(mode,))
 
     def _followed_by(self, epilogue: Epilogue) -> Handle:
         settings, stages = attributes(), Handle("post_ops", "post_ops_create")
@@ -94,7 +106,13 @@ class Direct:
 
     def forward(self, bias: DType | None, epilogue: Epilogue) -> Forward:
         """With a bias of this dtype, and then the epilogue's residual and activation."""
-        primitive = self._forward(dnnl.FORWARD_INFERENCE, bias, self._followed_by(epilogue))
+        tensors = (self._x, self._any_weight, self._bias(bias), self._y)
+        primitive = self._forward(
+            dnnl.FORWARD_INFERENCE,
+            self.params.transposed,
+            *tensors,
+            settings=self._followed_by(epilogue),
+        )
 
         def pack(routine: Routine, weight: Array, scales: Array, packed: Array) -> None:
             result = (primitive.tensor(dnnl.ARG_WEIGHTS), packed)
@@ -115,25 +133,35 @@ class Direct:
         forward.pack(routine, weight, NOTHING, packed)
         forward.run(routine, x, packed, *rest)
 
-    @cached_property
-    def _hint(self) -> Primitive:
-        return self._forward(dnnl.FORWARD_TRAINING, None, attributes())
+    def _backward(self, name: str) -> tuple[Primitive, Handle]:
+        """A pass of the convolution that this is or that it reverses, and its weights as stored.
 
-    def _backward(self, name: str, *tensors: Handle | None) -> Primitive:
-        return self._primitive(
-            f"backward_{name}", *tensors, *self._window, self._hint, attributes()
-        )
+        oneDNN's own deconvolution gradients would hide which kernel they run.
+        """
+        wide, narrow = (self._y, self._x) if self.params.transposed else (self._x, self._y)
+        dims, strides = self._convolution_axes
+        weights = tensor(dims, self.dtype)
+        forward = (wide, weights, None, narrow)
+        primitive = self._forward(dnnl.FORWARD_TRAINING, False, *forward, settings=attributes())
+        if name != "forward":
+            tensors = forward if name == "backward_weights" else (wide, weights, narrow)
+            primitive = self._primitive(
+                name, False, *tensors, *self._window, primitive, attributes()
+            )
+        return primitive, tensor(dims, self.dtype, strides)
 
     def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
-        primitive = self._backward("data", self._x, self._any_weight, self._y)
+        name, roles = "backward_data", (dnnl.ARG_DIFF_DST, dnnl.ARG_DIFF_SRC)
+        if self.params.transposed:
+            name, roles = "forward", (dnnl.ARG_SRC, dnnl.ARG_DST)
+        primitive, stored = self._backward(name)
         packed = routine.allocate(primitive.nbytes(dnnl.ARG_WEIGHTS))
-        reorder(routine, (self._weight, weight), (primitive.tensor(dnnl.ARG_WEIGHTS), packed))
-        arrays = {dnnl.ARG_DIFF_DST: dy, dnnl.ARG_WEIGHTS: packed, dnnl.ARG_DIFF_SRC: dx}
-        primitive.run_in(routine, arrays)
+        reorder(routine, (stored, weight), (primitive.tensor(dnnl.ARG_WEIGHTS), packed))
+        primitive.run_in(routine, {roles[0]: dy, dnnl.ARG_WEIGHTS: packed, roles[1]: dx})
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
-        primitive = self._backward("weights", self._x, self._any_weight, None, self._y)
-        role = dnnl.ARG_DIFF_WEIGHTS
+        (primitive, stored), role = self._backward("backward_weights"), dnnl.ARG_DIFF_WEIGHTS
+        wide, narrow = (dy, x) if self.params.transposed else (x, dy)
         packed = routine.allocate(primitive.nbytes(role))
-        primitive.run_in(routine, {dnnl.ARG_SRC: x, dnnl.ARG_DIFF_DST: dy, role: packed})
-        reorder(routine, (primitive.tensor(role), packed), (self._weight, d_weight))
+        primitive.run_in(routine, {dnnl.ARG_SRC: wide, dnnl.ARG_DIFF_DST: narrow, role: packed})
+        reorder(routine, (primitive.tensor(role), packed), (stored, d_weight))

@@ -89,6 +89,15 @@ class Primitive(Handle):
         pointer = ctypes.POINTER(ctypes.c_int64)
         return repr([query(what, pointer())[:length] for what, length in lengths.items()])
 
+    def avoid(self, implementation: str) -> None:
+        """Move on to oneDNN's next choice, for as long as the name of this one starts so."""
+        while True:
+            name = ctypes.c_char_p()
+            self.set("primitive_desc_query", dnnl.QUERY_IMPLEMENTATION, 0, ctypes.byref(name))
+            if not (name.value or b"").decode().startswith(implementation):
+                return
+            self.set("primitive_desc_next_impl")
+
     def run_in(self, routine: Routine, arguments: Mapping[int, Array]) -> None:
         """Add a step that runs this on the given arrays, by role."""
         arrays = {role: array for role, array in arguments.items() if array != NOTHING}
