@@ -4,6 +4,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# Two workers, whose idle OpenMP threads must not spin on each other's cores.
+side_by_side() {
+    OMP_WAIT_POLICY=passive python -m pytest -q --numprocesses 2 --dist worksteal "$@"
+}
+
 sanity_check() {
     ruff check .
     ruff format --check .
@@ -12,11 +17,11 @@ sanity_check() {
 }
 
 unittest_cpu() {
-    python -m pytest -q tests/python/cpu
+    side_by_side tests/python/cpu
 }
 
 unittest_gpu() {
-    python -m pytest -q tests/python/gpu
+    side_by_side tests/python/gpu
 }
 
 # On a GPU. Needs only NumPy, CuPy, Numba, pytest and compute-sanitizer, and not even the bridge.

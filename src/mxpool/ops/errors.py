@@ -1,5 +1,5 @@
-"""The one error that pooling raises."""
+"""The one error that mxpool's operators raise."""
 
 
 class PoolingError(ValueError):
-    """A parameter, shape or dtype that pooling cannot accept. MXNet reports it as MXNetError."""
+    """A parameter, shape or dtype that an operator refuses. MXNet reports it as MXNetError."""

@@ -120,7 +120,7 @@ def visit_site(
     lanes: Any,
     visit: Callable[[Site], Tree],
 ) -> Tree:
-    """Visit the site at a (row, column). `lanes` is `Across`, `Along`, `Whole`, or () for one element.
+    """Visit the site at a (row, column). `lanes` is `Across`, `Along`, `Whole`, or () for one.
 
     Whole vectors are the rule, even where that reads or overwrites a neighbour's elements. AMD's
     prefetchers do not follow masked accesses, which makes those up to 8 times slower out of cache.
