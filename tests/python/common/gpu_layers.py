@@ -31,6 +31,12 @@ _LAYERS = {
     "long_chains": ((1, 300, 300, 5), "float32", "lp", {**_GLOBAL, **_LAST, "p_value": 2}),
     "large_windows": ((1, 20, 20, 8), "float32", "max", {**_window(13, 1, 6), **_LAST}),
     "upsampling": ((1, 4, 3, 2), "float32", "lp", {"output_size": 50, "p_value": 3}),
+    "windows_at_the_limit": (
+        (2, 3, 9, 8),
+        "float32",
+        "max",
+        {**_window(2, 2**28 - 1, 2**28), "dilate": (2**28 - 1, 3)},
+    ),
     "byte_teams": ((1, 40, 40, 32), "int8", "avg", {**_GLOBAL, **_LAST}),
     "integer_average": ((1, 2, 70, 70), "uint8", "avg", {"output_size": 3}),
 }

@@ -45,7 +45,14 @@ def test_the_digits_example_learns():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/operator.md", "docs/gluon.md", "docs/tools.md", "docs/channels-last.md"],
+    [
+        "README.md",
+        "docs/operator.md",
+        "docs/gluon.md",
+        "docs/tools.md",
+        "docs/channels-last.md",
+        "docs/convolution.md",
+    ],
 )
 def test_the_python_in_the_manual_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -21,11 +21,14 @@ FULL_THREADS = 2**18
 _MAX_SPAN = 16
 #: Targets with the same sources that one thread writes.
 RUN = 8
-TEAM_TAPS = 8
-STAGED_TEAM_TAPS = 16
+#: A team grows while each of its threads has more loads than this, in place and in a staged tile.
+TEAM_TAPS, STAGED_TEAM_TAPS = 8, 16
+#: A contiguous row of a window is read as vectors from this length.
 ALONG_BYTES = 64
-WALK_STAGE_BYTES = MAX_TILE_BYTES
+#: Loads that a walking thread has in flight.
 BATCH = 4
+#: What memory delivers at a time. Fewer channels than this need neighbouring threads to share it.
+_SECTOR_BYTES = 32
 
 
 @dataclass
@@ -80,6 +83,8 @@ def _patch(view: View, windows: list[Sliding]) -> list[Stencil] | None:
         found = [stencil(*each, view.backward) for each in zip(windows, counts, strict=True)]
         return found if _size(found) <= limit and all(s.fits_a_word for s in found) else None
 
+    # One window must fit. A patch then grows, further if that saves loads, and less with vectors,
+    # whose sources take 4 registers each.
     counts = [1] * len(windows)
     best = stencils(counts, 64 if view.lanes == 1 else 36)
     overlap = any(window.kernel > window.stride for window in windows)
@@ -109,13 +114,13 @@ def _run_axis(view: View, staged: bool) -> int:
     if not view.backward or view.argmax_dtype or view.reads_saved:
         return -1
     last = len(view.axes) - 1
-    if view.inner * view.dtype.itemsize >= 32:
+    if view.inner * view.dtype.itemsize >= _SECTOR_BYTES:
         return last
     return last - 1 if last or not staged else last  # neighbouring threads must share sectors
 
 
 def _walks(view: View) -> Strategy:
-    staged = view.lanes == 1 and view.plane_bytes <= WALK_STAGE_BYTES
+    staged = view.lanes == 1 and view.plane_bytes <= MAX_TILE_BYTES
     run_axis = _run_axis(view, staged)
     runs = [_runs(taps, RUN if axis == run_axis else 1) for axis, taps in enumerate(view.taps)]
     groups = list(map(len, runs))
@@ -141,7 +146,7 @@ def _team(view: View, loads: list[int], groups: int, staged: bool) -> tuple[list
     """How many threads share a window along each axis, as log2, and the width that leaves room."""
     items, bits = view.planes * groups * view.vectors, [0] * len(loads)
     width = 1 if staged else _width(view.vectors, 32)
-    narrow = view.inner * view.dtype.itemsize < 32
+    narrow = view.inner * view.dtype.itemsize < _SECTOR_BYTES
     while True:
         team = 1 << sum(bits)
         mine = [ceil_div(count, 1 << each) for count, each in zip(loads, bits, strict=True)]
