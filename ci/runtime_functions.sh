@@ -93,13 +93,14 @@ upstream_tests() {
 # Set PYTHONS to the interpreters to try.
 packaging() {
     local repository=$PWD work python
+    local imports="import mxnet, mxpool.ops.cuda.recipe as cuda; cuda.templates()"
     work=$(mktemp -d)
     for python in ${PYTHONS:-python3.10 python3.11 python3.12}; do
         "$python" -m venv --clear "$work/env"
         "$work/env/bin/pip" wheel --quiet --no-deps --wheel-dir "$work/env" "git+file://localhost$repository"
         for source in "$(echo "$work"/env/mxpool-*.whl)[cpu]" "mxpool[cpu] @ git+file://localhost$repository"; do
             "$work/env/bin/pip" install --quiet "$source"
-            (cd "$work" && env/bin/python -c "import mxnet, mxpool" && env/bin/mxpool demo)
+            (cd "$work" && env/bin/python -c "$imports" && env/bin/mxpool demo)
             "$work/env/bin/pip" uninstall --quiet --yes mxpool
         done
     done
