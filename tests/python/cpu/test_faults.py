@@ -101,7 +101,8 @@ def test_ctrl_c_with_work_queued(engine):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         queued = [queue_work() for _ in range(3)]
         print(flush=True)
-        time.sleep(100)
+        while True:  # one long sleep would miss a signal that came just before it
+            time.sleep(0.01)
     """
     process = start("-c", job(source), MXNET_ENGINE_TYPE=engine)
     process.stdout.readline()
