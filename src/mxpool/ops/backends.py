@@ -12,10 +12,10 @@ from .cpu.schedule import Schedule
 from .cuda import device
 from .cuda import schedule as cuda
 from .cuda import unpool as cuda_unpool
-from .cuda.view import VECTOR_BYTES, View
+from .cuda.view import View
 from .errors import PoolingError
 from .geometry import Geometry, axes_of
-from .launch import Launch
+from .launch import VECTOR_BYTES, Launch
 from .onednn.lowering import Inexact, Lowering
 from .plan import Pass, Plan
 from .unpool import UnpoolPlan

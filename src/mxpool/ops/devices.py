@@ -14,7 +14,7 @@ import numpy as np
 
 from . import threads
 from .errors import PoolingError
-from .launch import Call, Launch
+from .launch import VECTOR_BYTES, Call, Launch
 from .layout import Shape
 
 #: Makes a launch for a GPU's number or None, given whether every array is aligned for vectors.
@@ -62,7 +62,7 @@ class Cuda(Host):
 
     def run(self, planner: Planner, key: tuple[Any, ...], arrays: Mapping[str, Any]) -> None:
         addresses = {name: array.data.ptr for name, array in arrays.items()}
-        aligned = not any(address % 16 for address in addresses.values())
+        aligned = not any(address % VECTOR_BYTES for address in addresses.values())
         kept = _kept(planner, (*key, self.number, aligned))
         stream = self._cupy.cuda.get_current_stream(self.number).ptr
         threads.run(kept.launch, Call(stream=stream, **addresses))

@@ -6,6 +6,8 @@ import ctypes
 from typing import NamedTuple
 
 ARRAYS, COUNTERS = 8, 65
+#: A GPU's widest load. A launch may ask that every array start at a multiple of it.
+VECTOR_BYTES = 16
 
 
 class Launch(NamedTuple):

@@ -54,8 +54,7 @@ void launch(const Computation& self, const State& state, const mxnet::OpContext&
       addresses % kVectorBytes ? nullptr : plan.find(pass, kVectorBytes, call.add);
   if (found == nullptr) found = plan.find(pass, 0, call.add);
   if (found == nullptr) fail(self.op.name + " has no gradient for this dtype");
-  call.job = found->job.data();
-  found->entry(&call);
+  found->run(&call, 1);
   if (call.status != 0) {
     fail(self.op.name + ": " + found->failure + " (status " + std::to_string(call.status) + ")");
   }

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import PoolingError
-from ..launch import Launch
+from ..launch import VECTOR_BYTES, Launch
 from ..spelling import INT_MAX
 from ..windows import ceil_div
 from . import job
 from .device import Gpu, Grid
 from .recipe import MAX_THREADS, Recipe
 from .strategy import MAX_TILE_BYTES, choose
-from .view import VECTOR_BYTES, View
+from .view import View
 
 #: A staged tile of this size lets a multiprocessor hold enough blocks to overlap their phases.
 TILE_BYTES = 16 << 10

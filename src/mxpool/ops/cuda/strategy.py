@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..geometry import Taps
+from ..launch import VECTOR_BYTES
 from ..windows import Sliding, ceil_div
 from .recipe import MAX_THREADS, template
 from .stencil import Stencil, stencil
-from .view import VECTOR_BYTES, View
+from .view import View
 
 #: The most that a tile may take of the 48 KB that any GPU gives a block.
 MAX_TILE_BYTES = 40 << 10

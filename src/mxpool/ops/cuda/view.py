@@ -7,10 +7,9 @@ from functools import cached_property
 
 from ..cpu import reducers
 from ..geometry import Taps, axes_of, with_long_rows
+from ..launch import VECTOR_BYTES
 from ..plan import Pass, Plan
 from ..windows import Sliding
-
-VECTOR_BYTES = 16
 
 
 class View:
