@@ -26,7 +26,7 @@ from .unpooling import MaxUnpool
 OPERATORS = {each.name: each for each in (Pooling(), AdaptiveAvgPooling2D(), MaxUnpool())}
 
 #: A plan this short is over before an engine thread and its team would have woken up.
-_BRIEF_US = 16
+_BRIEF_US = 12
 
 #: What a plan may be asked to run. Each pass costs planning for every size, and compiling once.
 _PASSES = {
@@ -61,11 +61,18 @@ def _plan(operator: Operator, attributes: Attributes, context: str) -> Reply:
         yield from (pass_, inner, *launch_fields(launch))
 
 
+def _inference(operator: Operator, attributes: Attributes, context: str) -> Reply:
+    yield from _describe(operator, attributes, "")
+    yield from _output_shape(operator, attributes, context.split(";")[1])
+    yield from _plan(operator, attributes, context)
+
+
 #: By the letter that starts a question: who it is about, and what answers it.
 _QUESTIONS: dict[str, tuple[dict[str, Any], Callable[[Any, Attributes, str], Reply]]] = {
     "d": (OPERATORS, _describe),
     "s": (OPERATORS, _output_shape),
     "p": (OPERATORS, _plan),
+    "i": (OPERATORS, _inference),
     "D": (LAYERS, layer_answers.signature),
     "S": (LAYERS, layer_answers.shapes),
     "T": (LAYERS, layer_answers.dtypes),
@@ -82,7 +89,7 @@ def _encode(item: int | str | bytes) -> bytes:
 
 def _answer(question: bytes) -> list[int | str | bytes]:
     """An error message, or an empty one and the answer."""
-    kind, name, context, *pairs = question.decode(errors="replace").split("\0")
+    kind, name, context, *pairs, _ = question.decode(errors="replace").split("\0")
     attributes = visible(dict(zip(pairs[::2], pairs[1::2], strict=True)))
     subjects, reply = _QUESTIONS[kind]
     try:

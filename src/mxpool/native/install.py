@@ -20,8 +20,9 @@ def install(mxnet_was_in_use: bool) -> None:
         _forget_compiled_graphs()
     mx.base.register_error("InterruptedError", answers.interruption)
     thread_pool.install()
+    bridge.mxpool_install.restype = ctypes.c_void_p
     for operator in answers.OPERATORS.values():
-        bridge.mxpool_install(
+        installed = bridge.mxpool_install(
             answers.oracle,
             operator.name.encode(),
             operator.backward_name.encode(),
@@ -29,13 +30,13 @@ def install(mxnet_was_in_use: bool) -> None:
             len(operator.inputs),
             _strings(*operator.inputs, *operator.parameters),
         )
-        _refresh_functions(operator.name, has_shortcut=len(operator.inputs) == 1)
+        _refresh_functions(operator.name, installed if len(operator.inputs) == 1 else None)
     for layer in LAYERS.values():
         arguments = _strings(*layer.inputs, *documented(layer.params))
         name, doc = layer.name.encode(), layer.doc.encode()
         bridge.mxpool_install_layer(name, doc, arguments, _strings(layer.takes_over))
         if not layer.takes_over:
-            _refresh_functions(layer.name, has_shortcut=False)
+            _refresh_functions(layer.name)
     if not bridge.mxpool_guard_stock_passes():
         raise ImportError("mxpool could not keep MXNet's fusion pass off channels-last graphs")
 
@@ -53,7 +54,7 @@ def _forget_compiled_graphs() -> None:
             candidate._cached_op = None
 
 
-def _refresh_functions(operator: str, has_shortcut: bool) -> None:
+def _refresh_functions(operator: str, shortcut_to: int | None = None) -> None:
     """Give MXNet's generated functions the new signature and documentation."""
     for kind, make in (
         ("ndarray", mx.nd.register._make_ndarray_function),
@@ -65,9 +66,9 @@ def _refresh_functions(operator: str, has_shortcut: bool) -> None:
                 mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle))
             )
             function = make(handle, registered, name)
-            if kind == "ndarray" and has_shortcut:
+            if kind == "ndarray" and shortcut_to:
                 array = mx.np.ndarray if registered.startswith("_npx_") else mx.nd.NDArray
-                function = invoke.shortcut(function, handle, array)
+                function = invoke.shortcut(function, handle, shortcut_to, array)
             for module in (sys.modules[f"mxnet.{each}"] for each in modules):
                 # A closure is AMP's wrapper. It has to stay, and passes any keyword on.
                 if getattr(getattr(module, name, None), "__closure__", None) is None:

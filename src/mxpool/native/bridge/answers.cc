@@ -1,5 +1,6 @@
 #include "answers.h"
 
+#include <charconv>
 #include <cstdlib>
 
 namespace mxpool {
@@ -74,33 +75,56 @@ const Launch* Plan::find(Pass pass, int64_t inner, bool add) const {
   return nullptr;
 }
 
-const char* purpose(const NodeAttrs& attrs) {
+bool is_recording() {
   bool recording = false;
   MXAutogradIsRecording(&recording);
-  return !is_imperative(attrs) ? "graph" : recording ? "training" : "inference";
+  return recording;
 }
 
-std::string to_text(const mxnet::ShapeVector& shapes) {
-  std::string text;
+const char* purpose(const NodeAttrs& attrs) {
+  return !is_imperative(attrs) ? "graph" : is_recording() ? "training" : "inference";
+}
+
+namespace {
+
+template <class Numbers>
+void append(std::string& text, const Numbers& numbers) {
+  for (const int64_t number : numbers) {
+    char digits[24];
+    char* end = std::to_chars(digits, std::end(digits), number).ptr;
+    *end++ = ' ';
+    text.append(digits, end - digits);
+  }
+}
+
+void append(std::string& text, const mxnet::ShapeVector& shapes) {
   for (const auto& shape : shapes) {
-    for (int axis = 0; axis < shape.ndim(); ++axis) (text += std::to_string(shape[axis])) += ' ';
+    if (mxnet::ndim_is_known(shape)) append(text, shape);
     text += ',';
   }
+}
+
+template <class Items>
+std::string text_of(const Items& items) {
+  std::string text;
+  text.reserve(64);
+  append(text, items);
   return text;
 }
 
-std::string to_text(const std::vector<int>& dtypes) {
-  std::string text;
-  for (const int dtype : dtypes) (text += std::to_string(dtype)) += ' ';
-  return text;
-}
+}  // namespace
+
+std::string to_text(const mxnet::ShapeVector& shapes) { return text_of(shapes); }
+std::string to_text(const std::vector<int>& dtypes) { return text_of(dtypes); }
 
 std::string to_text(const mxnet::ShapeVector& shapes, const std::vector<int>& dtypes,
                     mxnet::Context context) {
+  std::string text = text_of(shapes);
+  append(text += ';', dtypes);
   const bool on_cpu = context.dev_mask() == mshadow::cpu::kDevMask;
-  const char* backend = std::getenv("MXPOOL_BACKEND");
-  return to_text(shapes) + ';' + to_text(dtypes) + ';' +
-         (on_cpu ? "cpu" : std::to_string(context.dev_id)) + ';' + (backend ? backend : "");
+  text += on_cpu ? ";cpu;" : (';' + std::to_string(context.dev_id) + ';').c_str();
+  if (const char* backend = std::getenv("MXPOOL_BACKEND")) text += backend;
+  return text;
 }
 
 }  // namespace mxpool

@@ -115,6 +115,17 @@ struct Plan {
   std::vector<Launch> launches;
 };
 
+// All that an imperative call needs, if it is not to be differentiated.
+struct Inference {
+  static constexpr char kQuestion = 'i';
+  explicit Inference(Reply& reply) : node(reply), output(reply), plan(reply) {}
+
+  Description node;
+  OutputShape output;
+  Plan plan;
+};
+
+bool is_recording();
 // What a plan is for. An imperative call is known to be differentiated or not; a graph is not.
 const char* purpose(const NodeAttrs& attrs);
 std::string to_text(const mxnet::ShapeVector& shapes);
@@ -122,28 +133,33 @@ std::string to_text(const std::vector<int>& dtypes);
 // The shapes, dtypes, device and preferred backend of one use of a node.
 std::string to_text(const mxnet::ShapeVector&, const std::vector<int>& dtypes, mxnet::Context);
 
+// A letter, an operator, a context, and then each attribute's name and value. A zero ends each.
+struct Question {
+  Question(char kind, const std::string& op, const std::string& context) : op(op) {
+    const char letter[] = {kind, '\0'};
+    text.reserve(256);
+    add(letter), add(op.c_str()), add(context.c_str());
+  }
+  void add(const char* field) { text.append(field, std::strlen(field) + 1); }
+
+  const std::string& op;
+  std::string text;
+};
+
 // Each thread has its own memory of answers, so there is no lock for a fork to inherit. Whoever
 // still holds an answer keeps it when that memory is cleared.
 template <class Answer>
-std::shared_ptr<const Answer> ask(const std::string& op, const Dict& attributes,
-                                  const std::string& context = "") {
+std::shared_ptr<const Answer> ask(const Question& question) {
   constexpr size_t kMaxAnswers = 1024, kMaxBytes = 64 << 20;
   thread_local std::unordered_map<std::string, std::shared_ptr<const Answer>> known;
   thread_local size_t known_bytes = 0;
 
-  std::string question(1, Answer::kQuestion);
-  question.reserve(256);
-  const auto add = [&](const std::string& field) { (question += '\0') += field; };
-  add(op), add(context);
-  for (const auto* entry = attributes.first; entry; entry = entry->next) {
-    add(entry->key), add(entry->value);
-  }
-  const auto found = known.find(question);
+  const auto found = known.find(question.text);
   if (found != known.end()) return found->second;
 
   const char* data = nullptr;
-  oracle(question.data(), question.size(), &data);
-  if (data == nullptr) throw dmlc::Error("InterruptedError: while mxpool planned " + op);
+  oracle(question.text.data(), question.text.size(), &data);
+  if (data == nullptr) throw dmlc::Error("InterruptedError: while mxpool planned " + question.op);
   Reply reply(data);
   const std::string error = reply.bytes();
   if (!error.empty()) throw dmlc::Error(error);
@@ -153,7 +169,17 @@ std::shared_ptr<const Answer> ask(const std::string& op, const Dict& attributes,
     known.clear();
     known_bytes = reply.bytes_read();
   }
-  return known[question] = answer;
+  return known[question.text] = answer;
+}
+
+template <class Answer>
+std::shared_ptr<const Answer> ask(const std::string& op, const Dict& attributes,
+                                  const std::string& context = "") {
+  Question question(Answer::kQuestion, op, context);
+  for (const auto* entry = attributes.first; entry; entry = entry->next) {
+    question.add(entry->key.c_str()), question.add(entry->value.c_str());
+  }
+  return ask<Answer>(question);
 }
 
 }  // namespace mxpool

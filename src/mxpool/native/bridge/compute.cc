@@ -4,7 +4,6 @@
 #include "operator.h"
 
 namespace mxpool {
-namespace {
 
 using mxnet::kAddTo;
 using mxnet::kNullOp;
@@ -52,8 +51,6 @@ void compute(const Computation& self, State& state, const Arrays& inputs, const 
   plain.finish();
   if (call.status != 0) fail(self.op.name + ": " + launch->failure);
 }
-
-}  // namespace
 
 Arrays as_arrays(const Blobs& blobs) {
   Arrays arrays;

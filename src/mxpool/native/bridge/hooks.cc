@@ -1,5 +1,5 @@
 // The hooks that MXNet calls while it builds a graph, and their installation.
-#include <set>
+#include <map>
 
 #include "operator.h"
 
@@ -170,13 +170,13 @@ void install_pass(nnvm::Op& target, const Operator& op, Pass pass) {
 }  // namespace mxpool
 
 // Takes over the operator of this name, or adds it. The first `inputs` arguments are arrays.
-MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name,
+MXPOOL_EXPORT const mxpool::Operator* mxpool_install(mxpool::Oracle python, const char* name,
                                   const char* backward_name, const char* doc, int inputs,
                                   const char* const* arguments) {
   using namespace mxpool;
   oracle = python;
-  static std::set<std::string> installed;  // a second time, our own hooks would pass for stock's
-  if (!installed.insert(name).second) return;
+  static std::map<std::string, const Operator*> installed;
+  if (installed.count(name)) return installed[name];  // our own hooks would pass for stock's
   Operator& op =
       *new Operator{name, backward_name, std::string("_backward") + backward_name, {}, {}};
   nnvm::Op& forward = register_or_get(op_registry(), op.name);
@@ -204,6 +204,7 @@ MXPOOL_EXPORT void mxpool_install(mxpool::Oracle python, const char* name,
   set_attribute(forward, "FInferType", hook(infer_type, op));
   set_attribute(forward, "FCreateOpState", hook(create_state, op));
   if (op.stock.quantize) set_attribute(forward, "FQuantizedOp", hook(quantize, op));
+  return installed[name] = &op;
 }
 
 // The size of the team that an operator gets.

@@ -68,6 +68,8 @@ const Plan& plan_for(const Computation&, const State&);
 // A forward pass is kInfer unless its argmax is wanted.
 Pass pass_for(const Computation&, const State&, const Requests&);
 
+void compute(const Computation&, State&, const Arrays& inputs, const Requests&,
+             const Arrays& outputs);
 void compute_on_cpu(const Computation&, const mxnet::OpStatePtr&, const mxnet::OpContext&,
                     const Arrays& inputs, const Requests&, const Arrays& outputs);
 // For sparse inputs, which MXNet first makes dense.
