@@ -10,6 +10,8 @@
 #include <mxnet/ndarray.h>
 #include <mxnet/op_attr_types.h>
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <string>
 #include <utility>
@@ -128,7 +130,24 @@ extern void* threaded_var_vtable[] asm("_ZTVN5mxnet6engine11ThreadedVarE");
 extern void* convolution_selector_vtable[] asm("_ZTVN5mxnet2op20SgMKLDNNConvSelectorE");
 bool select_convolution(void* selector, const Node&, const void* inferred) asm("_ZN5mxnet2op20SgMKLDNNConvSelector6SelectERKN4nnvm4NodeERKSt10shared_ptrINS0_8NodeAttrEE");
 bool select_follower(void* selector, const Node& node, const Node& next) asm("_ZN5mxnet2op20SgMKLDNNConvSelector12SelectOutputERKN4nnvm4NodeES5_");
+extern void* cpu_storage_vtable[] asm("_ZTVN5mxnet7storage19NaiveStorageManagerINS0_16CPUDeviceStorageEEE");
+void free_on_cpu(void* manager, mxnet::Storage::Handle) asm("_ZN5mxnet7storage19NaiveStorageManagerINS0_16CPUDeviceStorageEE4FreeENS_7Storage6HandleE");
 // clang-format on
+
+// Positions in cpu_storage_vtable.
+enum { kStorageFree = 3, kStorageReleaseAll = 5 };
+
+inline void* page_of(void* address) {
+  return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) & -uintptr_t(getpagesize()));
+}
+
+// Replaces a method in a class's table. The page may hold other data too, so it stays writable.
+template <class Method>
+bool override_entry(void** entry, Method* own) {
+  if (mprotect(page_of(entry), 1, PROT_READ | PROT_WRITE) != 0) return false;
+  *entry = reinterpret_cast<void*>(own);
+  return true;
+}
 
 // Whether the work that this thread is running may write to an array that it reads. The engine
 // counts a write only when all the operators that it was pushed with are done.

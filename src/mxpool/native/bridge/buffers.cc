@@ -1,8 +1,8 @@
 #include "buffers.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
+
+#include "pages.h"
 
 namespace mxpool {
 namespace {
@@ -61,15 +61,6 @@ size_t bytes_of(const NDArray& array) {
   return array.shape().Size() * mshadow::mshadow_sizeof(array.dtype());
 }
 
-// malloc often maps fresh pages for a large array, and faulting them in 4 KiB at a time takes
-// longer than pooling does. NumPy gives the same advice from the same size.
-void ask_for_huge_pages(void* data, size_t bytes) {
-  constexpr uintptr_t kLarge = 4 << 20, kPage = 4096;
-  if (bytes < kLarge) return;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data) & -kPage;
-  madvise(reinterpret_cast<void*>(start), bytes, MADV_HUGEPAGE);
-}
-
 Format format_of(const NDArray& array) {
   if (!array.IsMKLDNNData() || array.IsView() || array.shape().ndim() < 3) return {};
   const dnnl_memory_desc_t actual = descriptor_of(array.GetMKLDNNData()).data;
@@ -121,6 +112,7 @@ void* Buffers::write(const NDArray& array, bool add, bool aliased) {
     if (add && fits(array)) return pointer_to(array);
     if (!add && (fits(array) || !array.IsView())) {  // a view cannot have a format of its own
       const_cast<NDArray&>(array).InvalidateMKLDNNData();
+      allocate_result(array);
       void* data = adopt_format(array);
       ask_for_huge_pages(data, bytes_of(array));
       return data;

@@ -15,7 +15,6 @@ struct Format {
 Format format_of(const mxnet::NDArray& array);
 
 size_t bytes_of(const mxnet::NDArray& array);
-void ask_for_huge_pages(void* data, size_t bytes);
 
 // The buffers of one call. An array that is not in the format goes through a copy.
 class Buffers {

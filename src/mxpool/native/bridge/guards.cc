@@ -1,6 +1,5 @@
 // Keeps stock's fusion and quantization passes off nodes that they would take for channels-first.
-#include <sys/mman.h>
-#include <unistd.h>
+#include <algorithm>
 
 #include "operator.h"
 
@@ -30,19 +29,12 @@ nnvm::ObjectPtr quantize_batch_norm(const Quantize& stock, const NodeAttrs& attr
 }
 
 // The selector's class is in no header, and its property makes it by name, so this edits its table.
-// The page may hold other data too, so it stays writable.
 template <class Method>
 bool override_method(Method* stock, Method* own) {
   constexpr int kEntries = 12;
-  for (void** entry = convolution_selector_vtable; entry < convolution_selector_vtable + kEntries;
-       ++entry) {
-    if (*entry != reinterpret_cast<void*>(stock)) continue;
-    const uintptr_t page = reinterpret_cast<uintptr_t>(entry) & -uintptr_t(getpagesize());
-    if (mprotect(reinterpret_cast<void*>(page), 1, PROT_READ | PROT_WRITE) != 0) return false;
-    *entry = reinterpret_cast<void*>(own);
-    return true;
-  }
-  return false;
+  void** const end = convolution_selector_vtable + kEntries;
+  void** const entry = std::find(convolution_selector_vtable, end, reinterpret_cast<void*>(stock));
+  return entry != end && override_entry(entry, own);
 }
 
 bool guard() {

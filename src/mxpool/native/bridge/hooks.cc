@@ -171,8 +171,8 @@ void install_pass(nnvm::Op& target, const Operator& op, Pass pass) {
 
 // Takes over the operator of this name, or adds it. The first `inputs` arguments are arrays.
 MXPOOL_EXPORT const mxpool::Operator* mxpool_install(mxpool::Oracle python, const char* name,
-                                  const char* backward_name, const char* doc, int inputs,
-                                  const char* const* arguments) {
+                                                     const char* backward_name, const char* doc,
+                                                     int inputs, const char* const* arguments) {
   using namespace mxpool;
   oracle = python;
   static std::map<std::string, const Operator*> installed;

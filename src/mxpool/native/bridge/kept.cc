@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "layer.h"
+#include "pages.h"
 
 namespace mxpool {
 namespace {
