@@ -58,6 +58,16 @@ class Taps(NamedTuple):
         return Taps(order.take(begin, mode="clip") * (count > 0), count, step, self.targets)
 
 
+class Repeat(NamedTuple):
+    """From `begin` to `end`, targets that lie `period` apart differ only in that their sources lie
+    `shift` apart."""
+
+    begin: int = 0
+    end: int = 0
+    period: int = 1
+    shift: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Axis:
     taps: Taps
@@ -89,6 +99,28 @@ class Axis:
     @property
     def is_global(self) -> bool:
         return self.taps.targets == 1 and self.taps.size[0] == self.taps.sources
+
+    def repeat(self, backward: bool) -> Repeat:
+        """The stretch around the middle that the ends of the axis have no effect on."""
+        first, size, step, length = self.taps
+        if self.is_global:
+            return Repeat(0, length if backward else 0)
+        middle = len(first) // 2
+        stride = int(first[middle] - first[middle - 1])
+        if stride < 1 or not size[middle]:
+            return Repeat()
+        start = first - np.arange(len(first)) * stride
+        alike = (start == start[middle]) & (size == size[middle])
+        (unlike,) = (~alike | (self.divisor != self.divisor[middle])).nonzero()
+        begin = int(unlike[unlike < middle].max(initial=-1)) + 1
+        end = int(unlike[unlike > middle].min(initial=len(first)))
+        if not backward:
+            return Repeat(begin, end, 1, stride)
+        # Inputs that no other window reaches, nor would if the stretch went on.
+        last = first + (size - 1) * step
+        low = last[:begin].max(initial=max(last[begin] - stride, -1)) + 1
+        high = first[end:][size[end:] > 0].min(initial=min(first[end - 1] + stride, length))
+        return Repeat(int(low), int(high), stride, 1)
 
     def joined(self, last: Axis) -> Axis:
         """One axis for this and the global axis after it, whose windows are contiguous."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..geometry import Geometry, Taps, outer, with_long_rows
 from ..plan import Pass, Plan
+from ..windows import ceil_div
 from .reducers import reducer_for
 from .site import Recipe
 
@@ -17,12 +18,22 @@ _CACHED_BYTES = 2**24
 
 
 def _recipe(plan: Plan, pass_: Pass) -> Recipe:
+    """From the parameters alone, so that no size of input brings a new one."""
     params, reducer = plan.params, reducer_for(plan.params, pass_)
-    if not params.kernel or params.dilate[-1] > 1 or not (reducer.separable or reducer.splits):
-        return Recipe(reducer, plan.dtype, overlapping=False)
+    if not params.kernel:
+        whole = params.global_pool or set(params.output_size) == {1}
+        return Recipe(reducer, plan.dtype, side=int(whole and pass_ is Pass.BACKWARD))
     # The reads that stacking saves for each column of an output row.
     saved = (math.prod(params.kernel[:-1]) - 1) * (params.kernel[-1] / params.stride[-1] - 1)
-    return Recipe(reducer, plan.dtype, overlapping=saved >= 6)
+    if saved >= 6 and params.dilate[-1] == 1 and (reducer.separable or reducer.splits):
+        return Recipe(reducer, plan.dtype, overlapping=True)
+    taps = params.kernel
+    if pass_ is Pass.BACKWARD:  # the windows that can hold one input
+        axes = zip(taps, params.stride, params.dilate, strict=True)
+        taps = tuple(ceil_div(k, s // math.gcd(s, d)) for k, s, d in axes)
+    side = max(math.prod(taps[:-1]), taps[-1])
+    import os
+    return Recipe(reducer, plan.dtype, side=max(side,int(os.environ.get("SIDE",1))) if side <= 4 else 0)
 
 
 class Gather:
@@ -31,8 +42,10 @@ class Gather:
     def __init__(self, plan: Plan, geometry: Geometry, pass_: Pass) -> None:
         self.backward = backward = pass_ is Pass.BACKWARD
         self.recipe = _recipe(plan, pass_)
-        self.axes = with_long_rows(geometry.axes, backward)
-        *above, self.columns = (x.taps.transposed() if backward else x.taps for x in self.axes)
+        unjoined = self.recipe.side and not backward  # joining would lengthen the windows
+        self.axes = geometry.axes if unjoined else with_long_rows(geometry.axes, backward)
+        self.taps = [x.taps.transposed() if backward else x.taps for x in self.axes]
+        *above, self.columns = self.taps
         one = Taps(np.zeros(1, np.int64), np.ones(1, np.int64), 1, 1)
         self.depth, self.height = (one, one, *above)[-2:]
         elements = math.prod(plan.shape) + math.prod(plan.output_shape)
@@ -43,25 +56,26 @@ class Gather:
 
     @property
     def tables(self) -> dict[str, np.ndarray]:
-        return {**self._row_tables, **self._column_tables}
+        return {
+            **self._row_tables,
+            **self._column_tags,
+            "column_first": _int32(self.columns.first),
+            "column_count": _int32(self.columns.size),
+        }
 
     @cached_property
     def _row_tables(self) -> dict[str, np.ndarray]:
         depth, height = self.depth, self.height
         return {
             "row_first": _int32(outer(np.add, [depth.first * height.sources, height.first])),
-            "row_depth": _int32(depth.size.repeat(height.targets)),
+            "row_count": _int32(outer(np.multiply, [depth.size, height.size])),
             "row_height": _int32(np.tile(height.size, depth.targets)),
             **self._tags("row", slice(-1)),
         }
 
     @cached_property
-    def _column_tables(self) -> dict[str, np.ndarray]:
-        return {
-            "column_first": _int32(self.columns.first),
-            "column_count": _int32(self.columns.size),
-            **self._tags("column", slice(-1, None)),
-        }
+    def _column_tags(self) -> dict[str, np.ndarray]:
+        return self._tags("column", slice(-1, None))
 
     @cached_property
     def _axis_tags(self) -> list[tuple[np.ndarray | None, np.ndarray | None]]:
@@ -81,16 +95,22 @@ class Gather:
             tables[f"{side}_{name}_tag"] = table
         return tables
 
-    def element_tables(self, inner: int, pixels: int) -> dict[str, np.ndarray]:
-        """The column tables with an entry per element of a row, and those of its chunks."""
-        first, count, _, sources = self.columns
-        tables = {name: table.repeat(inner) for name, table in self._column_tables.items()}
-        tables["column_first"] = _int32(outer(np.add, [first * inner, np.arange(inner)]))
-        starts = np.arange(0, len(first), pixels)
-        least = np.minimum.reduceat(np.where(count > 0, first, sources), starts)
-        tables["chunk_first"] = _int32(least * inner)
-        tables["chunk_count"] = _int32(np.maximum.reduceat(count, starts))
-        return tables
+    def chunk_tables(self, inner: int, pixels: int) -> dict[str, np.ndarray]:
+        """As `tables`, where rows are cut into chunks and each element is a column."""
+        first, count, step, sources = self.columns
+        starts, empty = np.arange(0, len(first), pixels), count == 0
+        least = np.minimum.reduceat(np.where(empty, sources, first), starts)
+        lane_first = np.where(empty, 0, first - least.repeat(pixels)[: len(first)])
+        lane_last = np.where(empty, -1, lane_first + (count - 1) * step)
+        channels = np.arange(inner)
+        return {
+            **self._row_tables,
+            **{name: tags.repeat(inner) for name, tags in self._column_tags.items()},
+            "chunk_first": _int32(least * inner),
+            "chunk_count": _int32(np.maximum.reduceat(count, starts)),
+            "lane_first": _int32(outer(np.add, [lane_first * inner, channels])),
+            "lane_last": _int32(outer(np.add, [lane_last * inner, channels])),
+        }
 
 
 def _int32(table: np.ndarray) -> np.ndarray:

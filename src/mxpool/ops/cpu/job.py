@@ -10,37 +10,30 @@ import numpy as np
 
 #: Kernels load whole vectors, so this follows each table. Ones are harmless as numbers and as
 #: integers, where the next table's bytes could be subnormal numbers, which are slow.
-_PADDING = {np.dtype(t): np.ones(32, t).tobytes() for t in (np.int32, np.float32, np.float64)}
+_PADDING = {np.dtype(t): np.ones(32, t).tobytes() for t in (np.int32, np.int64, np.float32, np.float64)}
 
 
 class Job(NamedTuple):
     """64-bit words, followed in memory by the tables.
 
     Memory is seen as ``(plane, row, column, channel)``: a plane is one `outer` index, and the rows
-    are all spatial axes but the last. A kernel works on several planes or several vectors of
-    channels at once, a *pack*. Lengths are in elements.
+    are all spatial axes but the last. A kernel works on several planes, bands of a plane or
+    vectors of channels at once, a *pack*. Lengths are in elements.
     """
 
     kernel: Any  # the address of void kernel(Call*, int64 box)
     boxes: Any
 
-    # The work is groups x rows x columns x blocks, cut into boxes of at most this size.
-    groups: Any
-    rows: Any
-    columns: Any
-    blocks: Any
-    box_groups: Any
-    box_rows: Any
-    box_columns: Any
-    box_blocks: Any
-
-    # Member m of a pack is at plane group + m * member_planes, and at channel
-    # block * block_channels + m * member_channels.
     planes: Any
     channels: Any
-    member_planes: Any
+    # Member m of a pack is at channel block * block_channels + m * member_channels.
     block_channels: Any
     member_channels: Any
+    # In a box of bands, each member's elements and keys lie this far past the member before's.
+    band_source: Any
+    band_target: Any
+    band_key: Any
+    blocks: Any
 
     source_plane: Any
     source_row: Any
@@ -61,9 +54,10 @@ class Job(NamedTuple):
     stream: Any = 0  # whether to write past the caches; only if stores fill whole cache lines
 
     # The rest are byte offsets of tables.
-    # Per target row: its first source row, and its taps by depth and height.
+    box: Any = 0  # see places.Box
+    # Per target row: its first source row, its taps, and how many of them lie at each depth.
     row_first: Any = 0
-    row_depth: Any = 0
+    row_count: Any = 0
     row_height: Any = 0
     # Per target column: its first source column, and its taps.
     column_first: Any = 0
@@ -71,6 +65,9 @@ class Job(NamedTuple):
     # Per chunk: the least first and the greatest count of its columns.
     chunk_first: Any = 0
     chunk_count: Any = 0
+    # Per target element of a row: its first and last taps, counted from its chunk's first.
+    lane_first: Any = 0
+    lane_last: Any = 0
     # What the reducer asked to have for each row and column; see Reducer.tags.
     source_row_tag: Any = 0
     source_column_tag: Any = 0

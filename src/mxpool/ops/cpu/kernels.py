@@ -22,8 +22,9 @@ def across_channels(recipe: Recipe) -> Kernel:
     def kernel(call: Any, index: int) -> None:
         work = p.open_call(recipe, call)
         box = p.box_at(work, index)
+        pack = p.first_pack(work, box)
         for group in range(*box.groups):
-            pack = p.pack_at(work, box, group)
+            pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
                 window = p.rows_of(work, row)
                 for column in range(*box.columns):
@@ -34,9 +35,31 @@ def across_channels(recipe: Recipe) -> Kernel:
                         state, rows = s.identity(work), window
                         for _ in range(window.taps):
                             for tap in range(taps):
-                                at = first + tap * work.job.column_step
+                                at = first + tap * work.column_step
                                 state = s.take(work, state, anchor, pack, rows.row, at, lanes)
                             rows = p.next_row(work, rows)
+                        s.write(work, state, pack, row, column, lanes)
+
+    return kernel
+
+
+def across_channels_unrolled(recipe: Recipe) -> Kernel:
+    """As `across_channels`, for windows so small that loops would cost more than the taps."""
+
+    def kernel(call: Any, index: int) -> None:
+        work = p.open_call(recipe, call)
+        box = p.box_at(work, index)
+        pack = p.first_pack(work, box)
+        for group in range(*box.groups):
+            pack = p.pack_at(work, pack, group)
+            for row in range(*box.rows):
+                window = p.rows_of(work, row)
+                for column in range(*box.columns):
+                    columns = p.columns_of(work, column)
+                    for block in range(*box.blocks):
+                        lanes = p.across(block)
+                        anchor = s.anchor_at(work, pack, row, column, lanes)
+                        state = s.take_window(work, anchor, pack, window, columns, lanes)
                         s.write(work, state, pack, row, column, lanes)
 
     return kernel
@@ -48,9 +71,10 @@ def across_stacked_columns(recipe: Recipe) -> Kernel:
     def kernel(call: Any, index: int) -> None:
         work = p.open_call(recipe, call)
         box = p.box_at(work, index)
+        pack = p.first_pack(work, box)
         ring = s.column_ring(work)
         for group in range(*box.groups):
-            pack = p.pack_at(work, box, group)
+            pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
                 window = p.rows_of(work, row)
                 # Backwards, because the last block's spare lanes land on the first block.
@@ -83,10 +107,11 @@ def across_channels_long(recipe: Recipe) -> Kernel:
     def kernel(call: Any, index: int) -> None:
         work = p.open_call(recipe, call)
         box = p.box_at(work, index)
+        pack = p.first_pack(work, box)
         totals = s.block_totals(work)
         first_block, blocks = box.blocks[0], box.blocks[1] - box.blocks[0]
         for group in range(*box.groups):
-            pack = p.pack_at(work, box, group)
+            pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
                 for column in range(*box.columns):
                     first, taps = p.columns_of(work, column)
@@ -96,16 +121,16 @@ def across_channels_long(recipe: Recipe) -> Kernel:
                     for _ in range(rows.taps):
                         done = 0
                         while done < taps:
-                            batch = range(done, min(done + work.job.batch, taps))
+                            batch = range(done, min(done + work.batch, taps))
                             for block in range(blocks):
                                 lanes = p.across(first_block + block)
                                 anchor = s.anchor_at(work, pack, row, column, lanes)
                                 state = s.identity(work)
                                 for tap in batch:
-                                    at = first + tap * work.job.column_step
+                                    at = first + tap * work.column_step
                                     state = s.take(work, state, anchor, pack, rows.row, at, lanes)
                                 s.add_to_total(work, totals, block, state)
-                            done += work.job.batch
+                            done += work.batch
                         rows = p.next_row(work, rows)
                     for block in range(blocks):
                         lanes = p.across(first_block + block)
@@ -121,31 +146,50 @@ def along_rows(recipe: Recipe) -> Kernel:
     def kernel(call: Any, index: int) -> None:
         work = p.open_call(recipe, call)
         box = p.box_at(work, index)
+        pack = p.first_pack(work, box)
         for group in range(*box.groups):
-            pack = p.pack_at(work, box, group)
+            pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
                 window = p.rows_of(work, row)
                 for number in range(*box.columns):
                     chunk = s.chunk_at(work, window, number)
                     anchor = s.anchor_at(work, pack, row, chunk.column, chunk.lanes)
-                    state, done = s.identity(work), 0
-                    while done < chunk.taps:
-                        batch = range(done, min(done + work.job.batch, chunk.taps))
-                        at, rows = chunk.first + done * work.job.column_step, window
-                        if stacks:
-                            strip = s.read_strip(work, pack, rows, at)
-                            for _ in range(1, window.taps):
+                    state, fresh = s.identity(work), True
+                    while chunk.taps > 0:
+                        batch, rows = min(chunk.taps, work.batch), window
+                        while rows.taps > 0:
+                            strip = s.read_strip(work, pack, rows, chunk.first)
+                            rows = p.next_row(work, rows)
+                            while stacks and rows.taps > 0:
+                                strip = s.stack_strip(work, strip, pack, rows, chunk.first)
                                 rows = p.next_row(work, rows)
-                                strip = s.stack_strip(work, strip, pack, rows, at)
-                            for tap in batch:
-                                state = s.pick(work, state, anchor, strip, chunk, done, tap)
-                        else:
-                            for _ in range(window.taps):
-                                strip = s.read_strip(work, pack, rows, at)
-                                for tap in batch:
-                                    state = s.pick(work, state, anchor, strip, chunk, done, tap)
-                                rows = p.next_row(work, rows)
-                        done += work.job.batch
+                            index, left = chunk.lane_first, batch
+                            while left > 0:
+                                state = s.pick(work, state, anchor, strip, chunk, index, fresh)
+                                index, left, fresh = s.next_tap(work, index), left - 1, False
+                        if chunk.taps == batch:
+                            break
+                        chunk = s.after_batch(work, chunk)
+                    s.write(work, state, pack, row, chunk.column, chunk.lanes)
+
+    return kernel
+
+
+def along_rows_unrolled(recipe: Recipe) -> Kernel:
+    """As `along_rows`, for windows so small that loops over them would cost more than the taps."""
+
+    def kernel(call: Any, index: int) -> None:
+        work = p.open_call(recipe, call)
+        box = p.box_at(work, index)
+        pack = p.first_pack(work, box)
+        for group in range(*box.groups):
+            pack = p.pack_at(work, pack, group)
+            for row in range(*box.rows):
+                window = p.rows_of(work, row)
+                for number in range(*box.columns):
+                    chunk = s.chunk_at(work, window, number)
+                    anchor = s.anchor_at(work, pack, row, chunk.column, chunk.lanes)
+                    state = s.pick_window(work, anchor, pack, window, chunk)
                     s.write(work, state, pack, row, chunk.column, chunk.lanes)
 
     return kernel
@@ -158,14 +202,15 @@ def along_windows(recipe: Recipe) -> Kernel:
     def kernel(call: Any, index: int) -> None:
         work, whole = p.open_call(recipe, call), p.whole(width)
         box = p.box_at(work, index)
+        pack = p.first_pack(work, box)
         for group in range(*box.groups):
-            pack = p.pack_at(work, box, group)
+            pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
                 for column in range(*box.columns):
                     first, taps = p.columns_of(work, column)
                     rows, lanes = p.rows_of(work, row), p.along(first + taps)
                     anchor = s.anchor_at(work, pack, row, column, p.single())
-                    state, total, room = s.identity(work), s.scalar_total(work), work.job.batch
+                    state, total, room = s.identity(work), s.scalar_total(work), work.batch
                     for _ in range(rows.taps):
                         at, left = first, taps
                         while left > 0:
@@ -179,7 +224,7 @@ def along_windows(recipe: Recipe) -> Kernel:
                                 left, room = 0, room - 1
                             if room <= 0:
                                 total = s.add_lanes(work, total, state)
-                                state, room = s.identity(work), work.job.batch
+                                state, room = s.identity(work), work.batch
                         rows = p.next_row(work, rows)
                     total = s.add_lanes(work, total, state)
                     s.write(work, total, pack, row, column, p.single())
@@ -189,5 +234,7 @@ def along_windows(recipe: Recipe) -> Kernel:
 
 def strategies(recipe: Recipe) -> tuple[Callable[[Recipe], Kernel], ...]:
     """The kernels that between them serve a recipe at every size and in every format."""
+    if recipe.side:
+        return across_channels_unrolled, along_rows_unrolled
     small = across_stacked_columns if recipe.overlapping else across_channels
     return small, across_channels_long, along_rows, along_windows

@@ -39,6 +39,18 @@ def load(pointer: Value, lanes: int = 0) -> Value:
     return each(lambda x: builder().load(_as_vector(x, lanes), align=1), pointer)
 
 
+def load_constant(pointer: Value, lanes: int = 0) -> Value:
+    """As `load`, of what never changes, so that the compiler may move or repeat the load."""
+    loaded = load(pointer, lanes)
+    loaded.only.set_metadata("invariant.load", builder().module.add_metadata([]))
+    return loaded
+
+
+def promise_readable(loaded_pointer: Value, size: int) -> None:
+    """Lets loads from there leave a loop even if it might not reach them."""
+    loaded_pointer.only.set_metadata("dereferenceable", builder().module.add_metadata([I64(size)]))
+
+
 def store(pointer: Value, value: Value) -> None:
     each(lambda to, x: builder().store(x, _as_vector(to, value.lanes), align=1), pointer, value)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 from typing import Any, NamedTuple
 
 from . import vector as v
@@ -15,24 +14,34 @@ from .vector import I64, Tree, Value, where
 
 
 class Box(NamedTuple):
-    """(begin, end) on each axis of the work."""
+    """(begin, end) on each axis of the work, and where the members of its packs lie.
+
+    Member `m` is at plane ``group + min(m, last_member) * member_planes``. One that repeats
+    another writes the same values to the same place.
+    """
 
     groups: Any
     rows: Any
     columns: Any
     blocks: Any
+    member_planes: Any = 0
+    last_member: Any = 0
+    banded: Any = False
 
 
 class Side(NamedTuple):
-    #: Where each member starts.
+    #: Where each member starts in group 0.
     origin: Value
     #: The last offset from there at which whole vectors may be accessed.
     room: Value
+    #: The offset of this group.
+    offset: Value
 
 
 class Pack(NamedTuple):
     source: Side
     target: Side
+    key_shift: Value
 
 
 class Rows(NamedTuple):
@@ -52,18 +61,15 @@ class Columns(NamedTuple):
 
 @staged
 def open_call(recipe: Recipe, call: Value) -> Work:
+    v.builder().function.attributes.add("noinline")  # or its C wrapper is a second copy to compile
     return Work.of(recipe, call)
 
 
 @staged
 def box_at(work: Work, index: Value) -> Box:
-    ranges = []
-    for axis in reversed(Box._fields):
-        length, size = getattr(work.job, axis), getattr(work.job, f"box_{axis}")
-        boxes = (length + size - 1) // size
-        begin, index = index % boxes * size, index // boxes
-        ranges.append((begin, v.minimum(begin + size, length)))
-    return Box(*reversed(ranges))
+    size = len(Box._fields) + 4
+    words = [work.table("box", index * size + word, element=I64) for word in range(size)]
+    return Box(*zip(words[:8:2], words[1:8:2], strict=True), *words[8:])
 
 
 def member_numbers() -> Value:
@@ -71,40 +77,51 @@ def member_numbers() -> Value:
 
 
 @staged
-def pack_at(work: Work, box: Box, group: Value) -> Pack:
-    job, lanes = work.job, work.recipe.lanes
-    # Members past the last plane repeat the first, and write the same values to the same place.
-    plane = group + member_numbers() * job.member_planes
-    plane = where(plane < job.planes, plane, group)
-    channel = member_numbers() * job.member_channels
+def first_pack(work: Work, box: Box) -> Pack:
+    job, lanes, member = work.job, work.recipe.lanes, member_numbers()
+    plane = v.minimum(member, box.last_member) * box.member_planes
+    channel, band = member * job.member_channels, member * box.banded
 
-    def side(plane_length: Value) -> Side:
-        origin = plane * plane_length + channel
-        furthest = reduce(v.maximum, map(Value, origin.members))
-        return Side(origin, job.planes * plane_length - furthest - lanes)
+    def side(plane_length: Value, band_length: Value) -> Side:
+        origin = plane * plane_length + band * band_length + channel
+        return Side(origin, job.planes * plane_length - origin[-1] - lanes, v.constant(0, I64))
 
     # A box with all the channels is contiguous and is written in order, so spare lanes may land on
     # any of its later targets.
-    last_row = (box.groups[1] - 1 - group) * job.target_plane + (box.rows[1] - 1) * job.target_row
+    last_row = (box.groups[1] - 1) * job.target_plane + (box.rows[1] - 1) * job.target_row
     end = last_row + v.minimum(box.columns[1] * job.chunk * job.channels, job.target_row)
-    room = where((job.box_blocks == job.blocks) & ~work.add, end - channel[-1] - lanes, -1)
-    target_ = side(job.target_plane)
-    return Pack(side(job.source_plane), target_._replace(room=v.minimum(target_.room, room)))
+    contiguous = box.blocks[1] - box.blocks[0] == job.blocks
+    room = where(contiguous & ~work.add, end - channel[-1] - lanes, -1)
+    return Pack(
+        side(job.source_plane, job.band_source),
+        side(job.target_plane, job.band_target)._replace(room=room),
+        (band * job.band_key).to(work.recipe.index),
+    )
+
+
+@staged
+def pack_at(work: Work, pack: Pack, group: Value) -> Pack:
+    return pack._replace(
+        source=pack.source._replace(offset=group * work.job.source_plane),
+        target=pack.target._replace(offset=group * work.job.target_plane),
+    )
 
 
 @staged
 def rows_of(work: Work, row: Value) -> Rows:
-    first, depth, height = (
-        work.table(name, row).to(I64) for name in ("row_first", "row_depth", "row_height")
+    first, taps, height = (
+        work.table(name, row).to(I64) for name in ("row_first", "row_count", "row_height")
     )
-    return Rows(row, depth * height, first, height, height)
+    return Rows(row, taps, first, height, height)
 
 
-@staged
-def next_row(work: Work, rows: Rows) -> Rows:
+def row_after(work: Work, rows: Rows) -> Rows:
     job, wraps = work.job, rows.left == 1
     step = where(wraps, job.depth_step - (rows.height - 1) * job.row_step, job.row_step)
-    return rows._replace(row=rows.row + step, left=where(wraps, rows.height, rows.left - 1))
+    return rows._replace(taps=rows.taps - 1, row=rows.row + step, left=where(wraps, rows.height, rows.left - 1))
+
+
+next_row = staged(row_after)
 
 
 @staged
@@ -126,15 +143,17 @@ def visit_site(
     prefetchers do not follow masked accesses, which makes those up to 8 times slower out of cache.
     """
     job, (row, column) = work.job, position
-    origin, room = getattr(pack, side)
-    offset = row * getattr(job, f"{side}_row")
+    origin, room, offset = getattr(pack, side)
+    offset = offset + row * getattr(job, f"{side}_row")
     if isinstance(lanes, Across):
         channel = lanes.block * job.block_channels
         offset = offset + channel + column * job.channels
     else:
         offset = offset + column
+    # Otherwise each loop keeps its own copy of each address, at more cost than a short loop has.
+    offset = v.opaque(offset)
     width = work.recipe.lanes if lanes else 0
-    site = Site(work, side, origin, offset, row, column, isinstance(lanes, Along | Whole), width)
+    site = Site(work, side, origin, offset, pack.key_shift, row, column, isinstance(lanes, Along | Whole), width)
     if side == "source":
         site.prefetch()
     if isinstance(lanes, Whole):
@@ -145,9 +164,11 @@ def visit_site(
     def with_care() -> Tree:
         if isinstance(lanes, Across):
             count = job.channels - v.opaque(channel) - member_numbers() * job.member_channels
+        elif side == "source":  # up to the end of the buffer, for the member that is nearest to it
+            count = room + width - v.opaque(offset)
         else:
             count = lanes.end - v.opaque(column)
-        return visit(replace(site, offset=v.opaque(offset), count=count))
+        return visit(replace(site, count=count))
 
     return v.either(offset <= room, lambda: visit(site), with_care)
 

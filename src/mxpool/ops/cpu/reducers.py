@@ -168,6 +168,7 @@ class ArgMax(Max):
         super().write(target, state)
         # -inf never beats the identity. If it is the maximum, every tap ties and the first wins.
         key = where(state[0] == -math.inf, target.tag(), state[1])
+        key = key + target.key_shift
         target.store("argmax", where(_has_no_taps(target), -1, key), self.argmax_dtype)
 
 
@@ -206,6 +207,7 @@ class MaxGradient(Reducer):
         dy, argmax = self.read(source)
         _, first_column = source.tags()
         distance = argmax - (first_column + source.work.table("target_row_tag", target_row))
+        distance = distance - source.key_shift
         wins = self._stored(distance).below(source.work.job.key_span)
         return where(wins, dy, -0.0), where(wins, argmax, -1)
 
@@ -219,7 +221,7 @@ class MaxGradient(Reducer):
         return output.load("argmax", self.argmax_dtype)
 
     def _key(self, input_: Site) -> Value:
-        return self._stored(input_.tag())
+        return self._stored(input_.tag() + input_.key_shift)
 
 
 @dataclass(frozen=True)

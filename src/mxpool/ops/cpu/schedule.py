@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
@@ -10,14 +11,13 @@ from ..geometry import Geometry
 from ..launch import Launch
 from ..plan import Pass, Plan
 from ..windows import ceil_div
-from . import kernels, team
+from . import boxes, kernels, team
 from .compiler import native
 from .gather import Gather
 from .isa import target
 from .job import Job
-from .places import Box
 from .site import Recipe
-from .steps import TOTAL_CHANNELS
+from .steps import total_blocks
 from .strategy import Strategy, choose
 
 #: The least distance at which data that is not cached is prefetched.
@@ -33,26 +33,12 @@ def _compiled(recipe: Recipe) -> dict[str, int]:
     return {make.__name__: native(make(recipe), recipe) for make in kernels.strategies(recipe)}
 
 
-class Packing(NamedTuple):
-    """Fields of `Job`."""
+class _Shift(NamedTuple):
+    """From one band to the next, in positions along the outermost axis."""
 
-    groups: int
-    blocks: int
-    member_planes: int
-    member_channels: int
-    block_channels: int
-
-
-def _pack(planes: int, channels: int, lanes: int) -> Packing:
-    """Members are neighbouring vectors of channels, unless that leaves too many of them idle.
-
-    Then they are planes, far enough apart for each to be a sequential stream of its own.
-    """
-    members, vectors = target().members, ceil_div(channels, lanes)
-    groups, blocks = ceil_div(planes, members), ceil_div(vectors, members)
-    if vectors == 1 or groups * vectors < 0.8 * planes * blocks:
-        return Packing(groups, vectors, groups, 0, lanes)
-    return Packing(planes, blocks, 0, lanes, lanes * members)
+    sources: int = 0
+    targets: int = 0
+    inputs: int = 0
 
 
 class Schedule:
@@ -65,39 +51,41 @@ class Schedule:
         return choose(self.gather, inner * self.geometry.trailing)
 
     def launch(self, inner: int) -> Launch:
-        gather, strategy = self.gather, self.strategy(inner)
-        planes, inner = (
-            self.plan.outer(inner) * self.geometry.leading,
-            inner * self.geometry.trailing,
-        )
-        tables, columns, channels, per_column = gather.tables, gather.columns.targets, inner, 1
-        if strategy.name == "along_rows":  # which sees a row as elements, cut into chunks
-            tables.update(gather.element_tables(inner, strategy.pixels))
-            columns, channels, per_column = len(tables["chunk_first"]), 1, inner
-        packing = _pack(planes, channels, gather.recipe.lanes)
+        gather, strategy, lanes = self.gather, self.strategy(inner), self.gather.recipe.lanes
+        planes = self.plan.outer(inner) * self.geometry.leading
+        inner *= self.geometry.trailing
         rows = gather.depth.targets * gather.height.targets
         source_row, target_row = gather.columns.sources * inner, gather.columns.targets * inner
         source_plane = gather.depth.sources * gather.height.sources * source_row
+        if strategy.name.startswith("along_rows"):  # which sees a row as elements, cut into chunks
+            tables, channels = gather.chunk_tables(inner, strategy.pixels), 1
+        else:
+            tables, channels = gather.tables, inner
+        per_column = inner // channels
+
+        columns = ceil_div(gather.columns.targets, strategy.pixels)
+        extents = (planes, rows, columns, ceil_div(channels, lanes))
+        packing, shift = self._pack(extents, strategy)
+        outermost = gather.taps[0]
 
         # Idle members cost as much as busy ones, and carrying a key doubles the work.
-        members = packing.groups * packing.blocks * target().members
-        operations = rows * strategy.cost * members / ceil_div(channels, gather.recipe.lanes)
+        operations = strategy.cost * packing.packs * target().members / math.prod(extents[2:])
         microseconds = max(
             gather.traffic / team.BYTES_PER_US,
             operations * gather.recipe.reducer.sample_parts / team.VECTOR_OPS_PER_US,
         )
-        extents = (packing.groups, rows, columns, packing.blocks)
-        box = _box(extents, microseconds, TOTAL_CHANNELS // packing.block_channels)
+        tables["box"] = boxes.table(packing, team.boxes_for(microseconds), total_blocks(lanes))
         job = Job(
             _compiled(gather.recipe)[strategy.name],
-            math.prod(map(ceil_div, extents, box)),
-            **dict(zip(Box._fields, extents, strict=True)),
-            **{f"box_{axis}": size for axis, size in zip(Box._fields, box, strict=True)},
+            len(tables["box"]),
             planes=planes,
             channels=channels,
-            member_planes=packing.member_planes,
-            block_channels=packing.block_channels,
-            member_channels=packing.member_channels,
+            blocks=ceil_div(channels, packing.width * lanes),
+            block_channels=packing.width * lanes,
+            member_channels=lanes if packing.width > 1 else 0,
+            band_source=shift.sources * source_plane // outermost.sources,
+            band_target=shift.targets * rows * target_row // outermost.targets,
+            band_key=shift.inputs * gather.axes[0].key_parts[-1].step,
             source_plane=source_plane,
             source_row=source_row,
             target_plane=rows * target_row,
@@ -114,6 +102,24 @@ class Schedule:
             job = job._replace(ahead=self._ahead(job, strategy), stream=self._streams(job))
         return team.launch(job.to_bytes(tables), job.boxes, microseconds)
 
+    def _pack(self, extents: tuple[int, ...], strategy: Strategy) -> tuple[boxes.Packing, _Shift]:
+        gather, plain = self.gather, boxes.without_bands(*extents)
+        if not boxes.is_wasteful(plain, extents):
+            return plain, _Shift()
+        repeat = gather.axes[0].repeat(gather.backward)
+        # The work's units are whole chunks of that axis, or the rows that lie within its targets.
+        if len(gather.axes) == 1:
+            axis, unit = "columns", Fraction(strategy.pixels)
+        else:
+            axis, unit = "rows", Fraction(gather.taps[0].targets, extents[1])
+        stretch = range(math.ceil(repeat.begin / unit), repeat.end // unit)
+        banded = boxes.in_bands(extents, axis, stretch, (repeat.period / unit).numerator)
+        if not banded.band or banded.packs >= plain.packs:
+            return plain, _Shift()
+        targets = int(banded.band * unit)
+        sources = targets // repeat.period * repeat.shift
+        return banded, _Shift(sources, targets, targets if gather.backward else sources)
+
     def _ahead(self, job: Job, strategy: Strategy) -> int:
         """To the next batch or target row, unless that is so far that it would leave L1."""
         if strategy.name == "along_windows" and self.gather.row_taps == 1:
@@ -121,7 +127,7 @@ class Schedule:
         if strategy.name == "across_channels_long":
             advance: int = job.batch * job.channels
         else:
-            advance = job.source_plane // job.rows if self.gather.row_taps <= 4 else 0
+            advance = job.source_plane * job.target_row // job.target_plane if self.gather.row_taps <= 4 else 0
         least = _AHEAD_BYTES // self.plan.dtype.itemsize
         return min(max(advance, least), 16 * least)
 
@@ -132,16 +138,3 @@ class Schedule:
         whole_lines = per_store % lanes == run % per_store == job.target_row * itemsize % 64 == 0
         size = job.planes * job.target_plane * itemsize
         return bool(self.gather.backward and whole_lines and size > _STREAM_BYTES)
-
-
-def _box(extents: tuple[int, ...], microseconds: float, max_blocks: int) -> tuple[int, ...]:
-    """A box of about `team.BOX_BYTES`, filled from the innermost axis out and dividing evenly."""
-    budget = max(1, int(math.prod(extents) * team.BOX_BYTES / team.BYTES_PER_US / microseconds))
-    *others, blocks = extents
-    # Cutting the channels breaks up contiguous reads, so do it only to give threads work.
-    wanted = ceil_div(min(team.threads_for(microseconds), team.PARTS), math.prod(others))
-    box = [ceil_div(blocks, max(wanted, ceil_div(blocks, max_blocks)))]
-    for extent in reversed(others):
-        budget = max(1, budget // box[0])
-        box.insert(0, ceil_div(extent, ceil_div(extent, budget)))
-    return tuple(box)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from llvmlite import ir
 
@@ -29,7 +29,9 @@ class Recipe(Static):
     reducer: Reducer
     dtype: DType
     #: Whether neighbouring windows share most of their columns.
-    overlapping: bool
+    overlapping: bool = False
+    #: If windows are small, a bound on both their rows and their columns. Otherwise 0.
+    side: int = 0
 
     @property
     def stacks(self) -> bool:
@@ -68,25 +70,42 @@ class Buffers(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A Call and its Job, in registers."""
+    """A Call, in registers."""
 
     recipe: Recipe
-    job: Job
     buffers: Buffers
     add: Value
     #: Whether results bypass the caches.
     streams: Value
+    # The fields of the Job that the kernels' own loops count with.
+    column_step: Value
+    batch: Value
 
     @classmethod
     def of(cls, recipe: Recipe, call: Value) -> Work:
         buffers = Buffers.of(call)
-        job = Job(*(word(buffers.job, index) for index in range(len(Job._fields))))
-        aligned = (buffers.result.cast("ptrtoint", I64) & 63) == 0
-        return cls(recipe, job, buffers, word(call, WORD["add"]) > 0, aligned & (job.stream > 0))
+        memory.promise_readable(buffers.job, 8 * len(Job._fields))
+        job, aligned = _JobInMemory(buffers.job), (buffers.result.cast("ptrtoint", I64) & 63) == 0
+        add, streams = word(call, WORD["add"]) > 0, aligned & (job.stream > 0)
+        return cls(recipe, buffers, add, streams, job.column_step, job.batch)
+
+    @property
+    def job(self) -> Job:
+        return cast(Job, _JobInMemory(self.buffers.job))
 
     def table(self, name: str, index: Value, lanes: int = 0, element: ir.Type = I32) -> Value:
         start = memory.address(self.buffers.job, I8, getattr(self.job, name))
-        return memory.load(memory.address(start, element, index), lanes)
+        return memory.load_constant(memory.address(start, element, index), lanes)
+
+
+@dataclass(frozen=True)
+class _JobInMemory:
+    """Loads a field where it is used. Passing them all to every step would double the compile."""
+
+    start: Value
+
+    def __getattr__(self, name: str) -> Value:
+        return memory.load_constant(memory.address(self.start, I64, Job._fields.index(name)))
 
 
 def word(base: Value, index: int, element: ir.Type = I64) -> Value:
@@ -101,6 +120,8 @@ class Site:
     #: Where each member starts, and the distance from there.
     origin: Value
     offset: Value
+    #: What each member adds to the keys in the tables, which are those of the first.
+    key_shift: Value
     row: Value
     column: Value
     #: Whether lanes are columns. Otherwise they are channels of one column.
@@ -152,7 +173,7 @@ class Site:
     def prefetch(self) -> None:
         """Start to fetch the sources that this site will move on to, unless they are cached."""
         ahead = self.work.job.ahead
-        with v.builder().if_then((ahead > 0).only):
+        with v.builder().if_then((ahead > 0).only, likely=False):
             memory.prefetch(
                 replace(self, offset=v.opaque(self.offset + ahead))._pointer("source", "")
             )

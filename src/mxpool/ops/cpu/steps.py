@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -10,16 +11,19 @@ from numba.core import cgutils
 from . import memory
 from . import vector as v
 from .isa import target
-from .places import Along, Pack, Rows, member_numbers, visit_site
+from .places import Along, Columns, Pack, Rows, member_numbers, row_after, visit_site
 from .reducers import State, select
 from .site import Recipe, Site, Work
 from .staging import staged
 from .vector import F64, I32, I64, Value, where
 
-#: The most channels whose totals `across_channels_long` keeps at once: 16 KiB of them.
-TOTAL_CHANNELS = 2048
 #: The most columns that `across_stacked_columns` remembers. A power of two.
 RING = 64
+
+
+def total_blocks(lanes: int) -> int:
+    """The most blocks whose totals `across_channels_long` keeps at once: 16 KiB of them."""
+    return 2048 // lanes // target().members
 
 
 def strip_vectors(recipe: Recipe) -> int:
@@ -146,7 +150,7 @@ def block_totals(work: Work) -> Slots:
     """Room for a total per block."""
     lanes = work.recipe.lanes
     types = [x.type for x in _identity(work.recipe, lanes, wide=True)]
-    return _new_slots(types, TOTAL_CHANNELS // lanes // target().members)
+    return _new_slots(types, total_blocks(lanes))
 
 
 total_at = staged(_slot)
@@ -197,14 +201,15 @@ def take_column(work: Work, state: State, anchor: State, ring: Slots, column: Va
 
 
 class Chunk(NamedTuple):
-    """The targets of one vector."""
+    """The targets of one vector, and the taps that they have left."""
 
     column: Value
     lanes: Along
     first: Value  # the least of any lane
     taps: Value  # of the lane with the most; 0 if there are no rows
-    lane_first: Value  # less `first`
-    lane_taps: Value
+    # Counted from `first`.
+    lane_first: Value
+    lane_last: Value
 
 
 @staged
@@ -212,13 +217,27 @@ def chunk_at(work: Work, rows: Rows, index: Value) -> Chunk:
     recipe, job = work.recipe, work.job
     column = index * job.chunk
     end = v.minimum(column + job.chunk, job.target_row)
-    first, taps = (work.table(name, index) for name in ("chunk_first", "chunk_count"))
-    lane_first, lane_taps = (
-        work.table(name, column, recipe.lanes) for name in ("column_first", "column_count")
+    first, taps = (work.table(name, index).to(I64) for name in ("chunk_first", "chunk_count"))
+    lane_first, lane_last = (
+        work.table(name, column, recipe.lanes).to(recipe.index)
+        for name in ("lane_first", "lane_last")
     )
-    lane_first, lane_taps = (lane_first - first).to(recipe.index), lane_taps.to(recipe.index)
-    taps = where(rows.taps > 0, taps.to(I64), 0)
-    return Chunk(column, Along(end), first.to(I64), taps, lane_first, lane_taps)
+    return Chunk(column, Along(end), first, where(rows.taps > 0, taps, 0), lane_first, lane_last)
+
+
+@staged
+def after_batch(work: Work, chunk: Chunk) -> Chunk:
+    distance = v.opaque(work.batch) * work.column_step
+    return chunk._replace(
+        first=chunk.first + distance,
+        taps=chunk.taps - work.batch,
+        lane_last=chunk.lane_last - distance,
+    )
+
+
+@staged
+def next_tap(work: Work, index: Value) -> Value:
+    return index + work.column_step
 
 
 Strip = tuple[State, ...]
@@ -250,18 +269,89 @@ def stack_strip(work: Work, strip: Strip, pack: Pack, rows: Rows, column: Value)
     return stacked(0), v.either(work.job.strip > 1, lambda: stacked(1), lambda: strip[1])
 
 
+def _pick(work: Work, state: State | None, anchor: State, strip: Strip, chunk: Chunk, index: Value) -> State:
+    """`state`, merged with the tap that each lane has at its `index` in the strip."""
+    reducer = work.recipe.reducer
+    sample = tuple(v.permute(index, *vectors) for vectors in zip(*strip, strict=True))
+    term, exists = reducer.term(sample, anchor), chunk.lane_last >= index
+    if state is None:  # a maximum that has no taps ignores its state
+        return term
+    return select(exists, reducer.merge(state, term), state)
+
+
 @staged
 def pick(
-    work: Work, state: State, anchor: State, strip: Strip, chunk: Chunk, first: Value, tap: Value
+    work: Work, state: State, anchor: State, strip: Strip, chunk: Chunk, index: Value, fresh: Value
 ) -> State:
-    """`state`, merged with each lane's `tap`, out of a strip that starts at its tap `first`."""
-    reducer = work.recipe.reducer
-    index = chunk.lane_first + (tap - first) * work.job.column_step
-    sample = tuple(v.permute(index, *vectors) for vectors in zip(*strip, strict=True))
-    term = reducer.term(sample, anchor)
+    def onto(state: State | None) -> State:
+        return _pick(work, state, anchor, strip, chunk, index)
 
-    def merged() -> State:
-        return select(chunk.lane_taps > tap, reducer.merge(state, term), state)
+    if work.recipe.reducer.sums:
+        return onto(state)
+    return v.either(~fresh, lambda: onto(state), lambda: onto(None))
 
-    # A maximum starts from its first tap. Where there is none, it ignores its state.
-    return merged() if reducer.sums else v.either(tap > 0, merged, lambda: term)
+
+def _start(recipe: Recipe) -> State | None:
+    """A maximum starts from its first tap. A sum that did so could come to -0.0."""
+    return _identity(recipe, recipe.lanes) if recipe.reducer.sums else None
+
+
+def _unrolled(bound: int, count: Value, state: State | None, step: Callable[[State | None, int], State], number: int = 0) -> State:
+    """``state = step(state, number)``, `count` times, which is from 1 to `bound`."""
+    state = step(state, number)
+    if number + 1 == bound:
+        return state
+    return v.either(count > number + 1, lambda: _unrolled(bound, count, state, step, number + 1), lambda: state, likely=None)
+
+
+@staged
+def pick_window(work: Work, anchor: State, pack: Pack, window: Rows, chunk: Chunk) -> State:
+    """All the taps of a chunk, which one strip holds."""
+    recipe, rows, indices = work.recipe, [window], [chunk.lane_first]
+    for _ in range(1, recipe.side):
+        rows.append(row_after(work, rows[-1]))
+        indices.append(indices[-1] + work.column_step)
+
+    def picks(state: State | None, strip: Strip) -> State:
+        def step(state: State | None, tap: int) -> State:
+            return _pick(work, state, anchor, strip, chunk, indices[tap])
+
+        return _unrolled(recipe.side, chunk.taps, state, step)
+
+    def stacked(vector: int) -> State:
+        def step(sample: State | None, row: int) -> State:
+            below = _strip_vector(work, pack, rows[row], chunk.first, vector)
+            return below if sample is None else recipe.reducer.stack(sample, below)
+
+        return _unrolled(recipe.side, window.taps, None, step)
+
+    def by_columns() -> State:
+        low = stacked(0)
+        return picks(_start(recipe), (low, v.either(work.job.strip > 1, lambda: stacked(1), lambda: low)))
+
+    def by_rows() -> State:
+        def step(state: State | None, row: int) -> State:
+            return picks(state, (_strip_vector(work, pack, rows[row], chunk.first, 0),))
+
+        return _unrolled(recipe.side, window.taps, _start(recipe), step)
+
+    nothing = _identity(recipe, recipe.lanes)
+    return v.either(chunk.taps > 0, by_columns if recipe.stacks else by_rows, lambda: nothing)
+
+
+@staged
+def take_window(work: Work, anchor: State, pack: Pack, window: Rows, columns: Columns, lanes: Any) -> State:
+    recipe, rows = work.recipe, [window]
+    for _ in range(1, recipe.side):
+        rows.append(row_after(work, rows[-1]))
+
+    def take_row(state: State | None, row: int) -> State:
+        def take_tap(state: State | None, tap: int) -> State:
+            position = rows[row].row, columns.first + work.column_step * tap
+            term = recipe.reducer.term(visit_site(work, pack, "source", position, lanes, _read), anchor)
+            return term if state is None else recipe.reducer.extend(state, term)
+
+        return _unrolled(recipe.side, columns.taps, state, take_tap)
+
+    nothing = _identity(recipe, recipe.lanes)
+    return v.either((window.taps > 0) & (columns.taps > 0), lambda: _unrolled(recipe.side, window.taps, _start(recipe), take_row), lambda: nothing)

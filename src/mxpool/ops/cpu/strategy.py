@@ -32,6 +32,15 @@ def choose(gather: Gather, inner: int) -> Strategy:
     taps, targets = gather.row_taps * gather.column_taps, gather.columns.targets
     vectors = ceil_div(inner, lanes)
     cost = targets * vectors * (taps * 1.5 + 4)
+    if side := gather.recipe.side:
+        options = [Strategy("across_channels_unrolled", cost)]
+        if 2 * inner <= lanes and max(gather.row_taps, gather.column_taps) <= side:
+            options += (
+                each._replace(name="along_rows_unrolled")
+                for each in _chunks(gather, inner)
+                if each.batch >= gather.column_taps
+            )
+        return min(options, key=_rank)
     chain = gather.row_taps + gather.column_taps if gather.recipe.stacks else taps
     short = chain <= MAX_CHAIN or not reducer.sums
     # Batches of taps take turns at each block. From main memory, only strict order is fast.
@@ -46,15 +55,19 @@ def choose(gather: Gather, inner: int) -> Strategy:
         cost = vectors * (stacking + targets * (gather.column_taps * 1.5 + 4))
         options.append(Strategy("across_stacked_columns", cost))
     if 2 * inner <= lanes and short:
-        options.append(_chunks(gather, inner))
+        options += _chunks(gather, inner)
     if inner == 1 and gather.columns.step == 1:
         cost = targets * (gather.row_taps * ceil_div(gather.column_taps, lanes) * 1.5 + 12)
         options.append(Strategy("along_windows", cost, batch=64))
-    return min(options, key=lambda option: option.cost)
+    return min(options, key=_rank)
 
 
-def _chunks(gather: Gather, inner: int) -> Strategy:
-    """The cheapest cut. More targets to a vector leave less of a strip for their taps."""
+def _rank(option: Strategy) -> tuple[float, int]:
+    return option.cost, -option.pixels
+
+
+def _chunks(gather: Gather, inner: int) -> list[Strategy]:
+    """The ways to cut a row. More targets to a vector leave less of a strip for their taps."""
     lanes, step = gather.recipe.lanes, gather.columns.step
     options, spreads = [], _spreads(gather, lanes // inner)
     for vectors in range(1, strip_vectors(gather.recipe) + 1):
@@ -66,7 +79,7 @@ def _chunks(gather: Gather, inner: int) -> Strategy:
                 picks = gather.column_taps * (1 if gather.recipe.stacks else gather.row_taps) * 2.5
                 cost = ceil_div(gather.columns.targets, pixels) * (reads + picks + 6)
                 options.append(Strategy("along_rows", cost, batch, pixels, vectors))
-    return min(options, key=lambda option: (option.cost, -option.pixels))
+    return options
 
 
 def _spreads(gather: Gather, pixels: int) -> list[int]:

@@ -87,5 +87,11 @@ def threads_for(microseconds: float) -> int:
     return max(1, int(microseconds / _THREAD_US))
 
 
+def boxes_for(microseconds: float) -> int:
+    """Enough to share evenly, where boxes may have any size."""
+    threads = min(threads_for(microseconds), PARTS)
+    return 1 if threads == 1 else min(int(microseconds), threads * _SHARES_PER_REGION * 2)
+
+
 def launch(job: bytes, boxes: int, microseconds: float, can_add: bool = True) -> Launch:
     return Launch(_entry(), job, min(boxes, threads_for(microseconds)), microseconds, can_add)
