@@ -49,6 +49,7 @@ class Job(NamedTuple):
     key_span: Any  # the keys of one window's columns differ by less than this
     strip: Any  # vectors of a source row that one chunk needs
     batch: Any  # column taps that are handled together
+    tile: Any  # groups that take turns at each window, where lanes run along one
 
     ahead: Any = 0  # how far ahead to prefetch sources, if at all
     stream: Any = 0  # whether to write past the caches; only if stores fill whole cache lines

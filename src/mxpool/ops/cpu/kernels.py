@@ -140,33 +140,41 @@ def across_channels_long(recipe: Recipe) -> Kernel:
 
 
 def along_rows(recipe: Recipe) -> Kernel:
-    """Lanes are neighbouring targets, which pick their taps out of a strip of a source row."""
-    stacks = recipe.stacks
+    """Lanes are neighbouring targets, which pick their taps out of strips of the source rows.
+
+    If the reducer allows, those rows are first stacked into one line, which all the targets share.
+    """
+    stacks, width = recipe.stacks, recipe.lanes
 
     def kernel(call: Any, index: int) -> None:
         work = p.open_call(recipe, call)
         box = p.box_at(work, index)
-        pack = p.first_pack(work, box)
+        pack, line = p.first_pack(work, box), s.new_line(work)
         for group in range(*box.groups):
             pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
-                window = p.rows_of(work, row)
+                window, held = p.rows_of(work, row), (0, 0)
                 for number in range(*box.columns):
                     chunk = s.chunk_at(work, window, number)
                     anchor = s.anchor_at(work, pack, row, chunk.column, chunk.lanes)
                     state, fresh = s.identity(work), True
                     while chunk.taps > 0:
+                        if stacks and not s.holds(work, held, chunk):
+                            held = s.stretch_from(work, chunk)
+                            for at in range(held[0], held[1], width):
+                                sample, rows = s.read_vector(work, pack, window, at), window
+                                while rows.taps > 1:
+                                    rows = p.next_row(work, rows)
+                                    sample = s.stack_vector(work, sample, pack, rows, at)
+                                s.keep_vector(line, at - held[0], sample)
                         batch, rows = min(chunk.taps, work.batch), window
-                        while rows.taps > 0:
-                            strip = s.read_strip(work, pack, rows, chunk.first)
-                            rows = p.next_row(work, rows)
-                            while stacks and rows.taps > 0:
-                                strip = s.stack_strip(work, strip, pack, rows, chunk.first)
-                                rows = p.next_row(work, rows)
-                            index, left = chunk.lane_first, batch
-                            while left > 0:
+                        for _ in range(1 if stacks else window.taps):
+                            strip = s.strip_at(work, pack, rows, line, held[0], chunk.first)
+                            index = chunk.lane_first
+                            for _ in range(batch):
                                 state = s.pick(work, state, anchor, strip, chunk, index, fresh)
-                                index, left, fresh = s.next_tap(work, index), left - 1, False
+                                index, fresh = s.next_tap(work, index), False
+                            rows = p.next_row(work, rows)
                         if chunk.taps == batch:
                             break
                         chunk = s.after_batch(work, chunk)
@@ -203,31 +211,34 @@ def along_windows(recipe: Recipe) -> Kernel:
         work, whole = p.open_call(recipe, call), p.whole(width)
         box = p.box_at(work, index)
         pack = p.first_pack(work, box)
-        for group in range(*box.groups):
-            pack = p.pack_at(work, pack, group)
+        for tile in range(box.groups[0], box.groups[1], work.tile):
+            groups = range(tile, min(tile + work.tile, box.groups[1]))
             for row in range(*box.rows):
                 for column in range(*box.columns):
                     first, taps = p.columns_of(work, column)
-                    rows, lanes = p.rows_of(work, row), p.along(first + taps)
-                    anchor = s.anchor_at(work, pack, row, column, p.single())
-                    state, total, room = s.identity(work), s.scalar_total(work), work.batch
-                    for _ in range(rows.taps):
-                        at, left = first, taps
-                        while left > 0:
-                            vectors = min(left // width, room)
-                            for _ in range(vectors):
-                                state = s.take(work, state, anchor, pack, rows.row, at, whole)
-                                at += width
-                            left, room = left - vectors * width, room - vectors
-                            if 0 < left < width:
-                                state = s.take(work, state, anchor, pack, rows.row, at, lanes)
-                                left, room = 0, room - 1
-                            if room <= 0:
-                                total = s.add_lanes(work, total, state)
-                                state, room = s.identity(work), work.batch
-                        rows = p.next_row(work, rows)
-                    total = s.add_lanes(work, total, state)
-                    s.write(work, total, pack, row, column, p.single())
+                    window, lanes = p.rows_of(work, row), p.along(first + taps)
+                    for group in groups:
+                        pack = p.pack_at(work, pack, group)
+                        anchor = s.anchor_at(work, pack, row, column, p.single())
+                        rows = window
+                        state, total, room = s.identity(work), s.scalar_total(work), work.batch
+                        for _ in range(rows.taps):
+                            at, left = first, taps
+                            while left > 0:
+                                vectors = min(left // width, room)
+                                for _ in range(vectors):
+                                    state = s.take(work, state, anchor, pack, rows.row, at, whole)
+                                    at += width
+                                left, room = left - vectors * width, room - vectors
+                                if 0 < left < width:
+                                    state = s.take(work, state, anchor, pack, rows.row, at, lanes)
+                                    left, room = 0, room - 1
+                                if room <= 0:
+                                    total = s.add_lanes(work, total, state)
+                                    state, room = s.identity(work), work.batch
+                            rows = p.next_row(work, rows)
+                        total = s.add_lanes(work, total, state)
+                        s.write(work, total, pack, row, column, p.single())
 
     return kernel
 

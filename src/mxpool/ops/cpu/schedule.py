@@ -22,9 +22,10 @@ from .strategy import Strategy, choose
 
 #: The least distance at which data that is not cached is prefetched.
 _AHEAD_BYTES = 2**12
-#: A gradient beyond this will have left the caches before anything reads it. An output this large
-#: is on fresh pages, which the system has just zeroed in cache, so streaming does not help there.
-_STREAM_BYTES = 2**25
+#: Planes that are this small between them may be read in any order.
+_TILE_BYTES = 2**13
+#: A result this large, in a pass that moves 4 times as much, is out of the caches before it is read.
+_STREAM_BYTES = 2**23
 
 
 @cache
@@ -97,6 +98,7 @@ class Schedule:
             strip=strategy.strip,
             chunk=strategy.pixels * per_column,
             batch=strategy.batch,
+            tile=max(1, _TILE_BYTES // (source_plane * self.plan.dtype.itemsize)),
         )
         if not gather.cached:
             job = job._replace(ahead=self._ahead(job, strategy), stream=self._streams(job))
@@ -137,4 +139,4 @@ class Schedule:
         per_store = job.block_channels if job.channels > 1 else job.chunk
         whole_lines = per_store % lanes == run % per_store == job.target_row * itemsize % 64 == 0
         size = job.planes * job.target_plane * itemsize
-        return bool(self.gather.backward and whole_lines and size > _STREAM_BYTES)
+        return whole_lines and size > _STREAM_BYTES and self.gather.traffic > 4 * _STREAM_BYTES

@@ -80,6 +80,7 @@ class Work(NamedTuple):
     # The fields of the Job that the kernels' own loops count with.
     column_step: Value
     batch: Value
+    tile: Value
 
     @classmethod
     def of(cls, recipe: Recipe, call: Value) -> Work:
@@ -87,7 +88,7 @@ class Work(NamedTuple):
         memory.promise_readable(buffers.job, 8 * len(Job._fields))
         job, aligned = _JobInMemory(buffers.job), (buffers.result.cast("ptrtoint", I64) & 63) == 0
         add, streams = word(call, WORD["add"]) > 0, aligned & (job.stream > 0)
-        return cls(recipe, buffers, add, streams, job.column_step, job.batch)
+        return cls(recipe, buffers, add, streams, job.column_step, job.batch, job.tile)
 
     @property
     def job(self) -> Job:

@@ -249,24 +249,60 @@ def _strip_vector(work: Work, pack: Pack, rows: Rows, column: Value, vector: int
     )
 
 
+LINE = 512
+
+
 @staged
-def read_strip(work: Work, pack: Pack, rows: Rows, column: Value) -> Strip:
-    low = _strip_vector(work, pack, rows, column, 0)
-    if strip_vectors(work.recipe) == 1:
-        return (low,)
-    return low, v.either(
-        work.job.strip > 1, lambda: _strip_vector(work, pack, rows, column, 1), lambda: low
+def new_line(work: Work) -> Slots:
+    recipe = work.recipe
+    elements = (recipe.number, recipe.index)[: recipe.reducer.sample_parts]
+    count = (LINE // recipe.lanes + 3) * target().members
+    return tuple(
+        memory.address(Value(cgutils.alloca_once(v.builder(), v.shaped(x, recipe.lanes), count)), x)
+        for x in elements
     )
 
 
-@staged
-def stack_strip(work: Work, strip: Strip, pack: Pack, rows: Rows, column: Value) -> Strip:
-    def stacked(vector: int) -> State:
-        return work.recipe.reducer.stack(
-            strip[vector], _strip_vector(work, pack, rows, column, vector)
-        )
+def _in_line(line: Slots, at: Value, lanes: int) -> list[Value]:
+    return [memory.address(x, x.type.pointee, member_numbers() * (LINE + 3 * lanes), at) for x in line]
 
-    return stacked(0), v.either(work.job.strip > 1, lambda: stacked(1), lambda: strip[1])
+
+@staged
+def holds(work: Work, held: tuple[Value, Value], chunk: Chunk) -> Value:
+    end = v.minimum(chunk.first + 2 * work.recipe.lanes, work.job.source_row)
+    return (held[0] <= chunk.first) & (end <= held[1])
+
+
+@staged
+def stretch_from(work: Work, chunk: Chunk) -> tuple[Value, Value]:
+    return chunk.first, v.minimum(chunk.first + LINE, work.job.source_row)
+
+
+@staged
+def read_vector(work: Work, pack: Pack, rows: Rows, column: Value) -> State:
+    return _strip_vector(work, pack, rows, column, 0)
+
+
+@staged
+def stack_vector(work: Work, sample: State, pack: Pack, rows: Rows, column: Value) -> State:
+    return work.recipe.reducer.stack(sample, _strip_vector(work, pack, rows, column, 0))
+
+
+@staged
+def keep_vector(line: Slots, at: Value, sample: State) -> None:
+    for address, part in zip(_in_line(line, at, sample[0].lanes), sample, strict=True):
+        memory.store(address, part)
+
+
+@staged
+def strip_at(work: Work, pack: Pack, rows: Rows, line: Slots, start: Value, column: Value) -> Strip:
+    lanes = work.recipe.lanes
+    if not work.recipe.stacks:
+        return (_strip_vector(work, pack, rows, column, 0),)
+    return tuple(
+        tuple(memory.load(x, lanes) for x in _in_line(line, column - start + at, lanes))
+        for at in (0, lanes)
+    )
 
 
 def _pick(work: Work, state: State | None, anchor: State, strip: Strip, chunk: Chunk, index: Value) -> State:

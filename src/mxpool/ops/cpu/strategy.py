@@ -77,7 +77,11 @@ def _chunks(gather: Gather, inner: int) -> list[Strategy]:
                 batch = (room - 1 - spread) // step + 1
                 reads = ceil_div(gather.column_taps, batch) * (gather.row_taps * vectors * 2 + 2)
                 picks = gather.column_taps * (1 if gather.recipe.stacks else gather.row_taps) * 2.5
-                cost = ceil_div(gather.columns.targets, pixels) * (reads + picks + 6)
+                stacking = 0
+                if gather.recipe.stacks and not gather.recipe.side:
+                    reads = ceil_div(gather.column_taps, batch) * 6
+                    stacking = ceil_div(gather.columns.sources * inner, lanes) * (gather.row_taps * 2 + 2)
+                cost = stacking + ceil_div(gather.columns.targets, pixels) * (reads + picks + 6)
                 options.append(Strategy("along_rows", cost, batch, pixels, vectors))
     return options
 
