@@ -15,6 +15,8 @@ from .site import Recipe
 
 #: Traffic beyond this will not be in the caches.
 _CACHED_BYTES = 2**24
+#: The most rows, and the most columns, of a window that is unrolled.
+_SMALL_SIDE = 4
 
 
 def _recipe(plan: Plan, pass_: Pass) -> Recipe:
@@ -32,8 +34,7 @@ def _recipe(plan: Plan, pass_: Pass) -> Recipe:
         axes = zip(taps, params.stride, params.dilate, strict=True)
         taps = tuple(ceil_div(k, s // math.gcd(s, d)) for k, s, d in axes)
     side = max(math.prod(taps[:-1]), taps[-1])
-    import os
-    return Recipe(reducer, plan.dtype, side=max(side,int(os.environ.get("SIDE",1))) if side <= 4 else 0)
+    return Recipe(reducer, plan.dtype, side=side if side <= _SMALL_SIDE else 0)
 
 
 class Gather:

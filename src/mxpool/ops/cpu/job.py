@@ -10,7 +10,9 @@ import numpy as np
 
 #: Kernels load whole vectors, so this follows each table. Ones are harmless as numbers and as
 #: integers, where the next table's bytes could be subnormal numbers, which are slow.
-_PADDING = {np.dtype(t): np.ones(32, t).tobytes() for t in (np.int32, np.int64, np.float32, np.float64)}
+_PADDING = {
+    np.dtype(t): np.ones(32, t).tobytes() for t in (np.int32, np.int64, np.float32, np.float64)
+}
 
 
 class Job(NamedTuple):
@@ -47,7 +49,7 @@ class Job(NamedTuple):
 
     chunk: Any  # targets per vector, where lanes run along a row
     key_span: Any  # the keys of one window's columns differ by less than this
-    strip: Any  # vectors of a source row that one chunk needs
+    strip: Any  # vectors of a source row that are stacked at once
     batch: Any  # column taps that are handled together
     tile: Any  # groups that take turns at each window, where lanes run along one
 

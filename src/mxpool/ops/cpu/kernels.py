@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import places as p
+from . import slots, strips, unrolled
 from . import steps as s
 from .site import Recipe
 
@@ -18,38 +19,10 @@ Kernel = Callable[[Any, int], None]
 
 def across_channels(recipe: Recipe) -> Kernel:
     """Lanes are channels. A window is reduced in registers."""
+    small = recipe.side > 0
 
     def kernel(call: Any, index: int) -> None:
-        work = p.open_call(recipe, call)
-        box = p.box_at(work, index)
-        pack = p.first_pack(work, box)
-        for group in range(*box.groups):
-            pack = p.pack_at(work, pack, group)
-            for row in range(*box.rows):
-                window = p.rows_of(work, row)
-                for column in range(*box.columns):
-                    first, taps = p.columns_of(work, column)
-                    for block in range(*box.blocks):
-                        lanes = p.across(block)
-                        anchor = s.anchor_at(work, pack, row, column, lanes)
-                        state, rows = s.identity(work), window
-                        for _ in range(window.taps):
-                            for tap in range(taps):
-                                at = first + tap * work.column_step
-                                state = s.take(work, state, anchor, pack, rows.row, at, lanes)
-                            rows = p.next_row(work, rows)
-                        s.write(work, state, pack, row, column, lanes)
-
-    return kernel
-
-
-def across_channels_unrolled(recipe: Recipe) -> Kernel:
-    """As `across_channels`, for windows so small that loops would cost more than the taps."""
-
-    def kernel(call: Any, index: int) -> None:
-        work = p.open_call(recipe, call)
-        box = p.box_at(work, index)
-        pack = p.first_pack(work, box)
+        work, box, pack = p.open_box(recipe, call, index)
         for group in range(*box.groups):
             pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
@@ -59,7 +32,15 @@ def across_channels_unrolled(recipe: Recipe) -> Kernel:
                     for block in range(*box.blocks):
                         lanes = p.across(block)
                         anchor = s.anchor_at(work, pack, row, column, lanes)
-                        state = s.take_window(work, anchor, pack, window, columns, lanes)
+                        if small:
+                            state = unrolled.take_all(work, anchor, pack, window, columns, lanes)
+                        else:
+                            state, rows = s.identity(work), window
+                            while rows.taps > 0:
+                                for tap in range(columns.taps):
+                                    at = columns.first + tap * work.column_step
+                                    state = s.take(work, state, anchor, pack, rows.row, at, lanes)
+                                rows = p.next_row(work, rows)
                         s.write(work, state, pack, row, column, lanes)
 
     return kernel
@@ -69,10 +50,8 @@ def across_stacked_columns(recipe: Recipe) -> Kernel:
     """Lanes are channels. Windows that overlap share the work on the columns that they share."""
 
     def kernel(call: Any, index: int) -> None:
-        work = p.open_call(recipe, call)
-        box = p.box_at(work, index)
-        pack = p.first_pack(work, box)
-        ring = s.column_ring(work)
+        work, box, pack = p.open_box(recipe, call, index)
+        ring = slots.column_ring(work)
         for group in range(*box.groups):
             pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
@@ -83,19 +62,17 @@ def across_stacked_columns(recipe: Recipe) -> Kernel:
                     for column in range(*box.columns):
                         first, taps = p.columns_of(work, column)
                         end = first + taps if window.taps else first
-                        for at in range(max(ready, first), end):
+                        for at in range(ready if ready > first else first, end):
                             sample, rows = s.read_column(work, pack, window, at, lanes), window
-                            for _ in range(1, window.taps):
+                            while rows.taps > 1:
                                 rows = p.next_row(work, rows)
                                 sample = s.stack_column(work, sample, pack, rows, at, lanes)
-                            s.keep_column(ring, at, sample)
+                            slots.keep_column(ring, at, sample)
                             ready = at + 1
-                        anchor, state = (
-                            s.anchor_at(work, pack, row, column, lanes),
-                            s.identity(work),
-                        )
+                        anchor = s.anchor_at(work, pack, row, column, lanes)
+                        state = s.identity(work)
                         for at in range(first, end):
-                            state = s.take_column(work, state, anchor, ring, at)
+                            state = slots.take_column(work, state, anchor, ring, at)
                         s.write(work, state, pack, row, column, lanes)
 
     return kernel
@@ -105,10 +82,8 @@ def across_channels_long(recipe: Recipe) -> Kernel:
     """Lanes are channels. A large window is read in memory order, into totals on the stack."""
 
     def kernel(call: Any, index: int) -> None:
-        work = p.open_call(recipe, call)
-        box = p.box_at(work, index)
-        pack = p.first_pack(work, box)
-        totals = s.block_totals(work)
+        work, box, pack = p.open_box(recipe, call, index)
+        totals = slots.block_totals(work)
         first_block, blocks = box.blocks[0], box.blocks[1] - box.blocks[0]
         for group in range(*box.groups):
             pack = p.pack_at(work, pack, group)
@@ -117,11 +92,11 @@ def across_channels_long(recipe: Recipe) -> Kernel:
                     first, taps = p.columns_of(work, column)
                     rows = p.rows_of(work, row)
                     for block in range(blocks):
-                        s.clear_total(work, totals, block)
-                    for _ in range(rows.taps):
+                        slots.clear_total(work, totals, block)
+                    while rows.taps > 0:
                         done = 0
                         while done < taps:
-                            batch = range(done, min(done + work.batch, taps))
+                            batch = range(done, p.least(done + work.batch, taps))
                             for block in range(blocks):
                                 lanes = p.across(first_block + block)
                                 anchor = s.anchor_at(work, pack, row, column, lanes)
@@ -129,12 +104,12 @@ def across_channels_long(recipe: Recipe) -> Kernel:
                                 for tap in batch:
                                     at = first + tap * work.column_step
                                     state = s.take(work, state, anchor, pack, rows.row, at, lanes)
-                                s.add_to_total(work, totals, block, state)
+                                slots.add_to_total(work, totals, block, state)
                             done += work.batch
                         rows = p.next_row(work, rows)
                     for block in range(blocks):
                         lanes = p.across(first_block + block)
-                        s.write(work, s.total_at(totals, block), pack, row, column, lanes)
+                        s.write(work, slots.total_at(totals, block), pack, row, column, lanes)
 
     return kernel
 
@@ -142,62 +117,45 @@ def across_channels_long(recipe: Recipe) -> Kernel:
 def along_rows(recipe: Recipe) -> Kernel:
     """Lanes are neighbouring targets, which pick their taps out of strips of the source rows.
 
-    If the reducer allows, those rows are first stacked into one line, which all the targets share.
+    If the reducer allows, a large window's rows are first stacked into a line that chunks share.
     """
-    stacks, width = recipe.stacks, recipe.lanes
+    small, stacks, width = recipe.side > 0, recipe.stacks, recipe.lanes
 
     def kernel(call: Any, index: int) -> None:
-        work = p.open_call(recipe, call)
-        box = p.box_at(work, index)
-        pack, line = p.first_pack(work, box), s.new_line(work)
+        work, box, pack = p.open_box(recipe, call, index)
+        line, sources = strips.new_line(work), strips.source_lanes(work)
         for group in range(*box.groups):
             pack = p.pack_at(work, pack, group)
             for row in range(*box.rows):
                 window, held = p.rows_of(work, row), (0, 0)
                 for number in range(*box.columns):
-                    chunk = s.chunk_at(work, window, number)
+                    chunk = strips.chunk_at(work, window, number)
                     anchor = s.anchor_at(work, pack, row, chunk.column, chunk.lanes)
-                    state, fresh = s.identity(work), True
-                    while chunk.taps > 0:
-                        if stacks and not s.holds(work, held, chunk):
-                            held = s.stretch_from(work, chunk)
-                            for at in range(held[0], held[1], width):
-                                sample, rows = s.read_vector(work, pack, window, at), window
-                                while rows.taps > 1:
-                                    rows = p.next_row(work, rows)
-                                    sample = s.stack_vector(work, sample, pack, rows, at)
-                                s.keep_vector(line, at - held[0], sample)
-                        batch, rows = min(chunk.taps, work.batch), window
-                        for _ in range(1 if stacks else window.taps):
-                            strip = s.strip_at(work, pack, rows, line, held[0], chunk.first)
-                            index = chunk.lane_first
-                            for _ in range(batch):
-                                state = s.pick(work, state, anchor, strip, chunk, index, fresh)
-                                index, fresh = s.next_tap(work, index), False
-                            rows = p.next_row(work, rows)
-                        if chunk.taps == batch:
-                            break
-                        chunk = s.after_batch(work, chunk)
-                    s.write(work, state, pack, row, chunk.column, chunk.lanes)
-
-    return kernel
-
-
-def along_rows_unrolled(recipe: Recipe) -> Kernel:
-    """As `along_rows`, for windows so small that loops over them would cost more than the taps."""
-
-    def kernel(call: Any, index: int) -> None:
-        work = p.open_call(recipe, call)
-        box = p.box_at(work, index)
-        pack = p.first_pack(work, box)
-        for group in range(*box.groups):
-            pack = p.pack_at(work, pack, group)
-            for row in range(*box.rows):
-                window = p.rows_of(work, row)
-                for number in range(*box.columns):
-                    chunk = s.chunk_at(work, window, number)
-                    anchor = s.anchor_at(work, pack, row, chunk.column, chunk.lanes)
-                    state = s.pick_window(work, anchor, pack, window, chunk)
+                    if small:
+                        state = unrolled.pick_all(work, anchor, pack, window, chunk)
+                    else:
+                        state, fresh = s.identity(work), True
+                        while chunk.taps > 0:
+                            if stacks and not strips.holds(work, held, chunk):
+                                held = strips.stretch_from(work, chunk)
+                                for at in range(held[0], held[1], width):
+                                    sample = s.read_column(work, pack, window, at, sources)
+                                    rows = window
+                                    while rows.taps > 1:
+                                        rows = p.next_row(work, rows)
+                                        sample = s.stack_column(
+                                            work, sample, pack, rows, at, sources
+                                        )
+                                    strips.keep(line, at - held[0], sample)
+                            rows = window
+                            for _ in range(1 if stacks else window.taps):
+                                strip = strips.strip_at(work, pack, rows, line, held[0], chunk)
+                                taps = chunk.taps_of_lanes
+                                for _ in range(p.least(chunk.taps, work.batch)):
+                                    state = strips.pick(work, state, anchor, strip, taps, fresh)
+                                    taps, fresh = strips.next_taps(work, taps), False
+                                rows = p.next_row(work, rows)
+                            chunk = strips.after_batch(work, chunk)
                     s.write(work, state, pack, row, chunk.column, chunk.lanes)
 
     return kernel
@@ -208,37 +166,34 @@ def along_windows(recipe: Recipe) -> Kernel:
     width = recipe.lanes
 
     def kernel(call: Any, index: int) -> None:
-        work, whole = p.open_call(recipe, call), p.whole(width)
-        box = p.box_at(work, index)
-        pack = p.first_pack(work, box)
+        work, box, pack = p.open_box(recipe, call, index)
+        whole, single = p.whole(width), p.single()
+        # Small planes take turns at each window, so that it is looked up once for all of them.
         for tile in range(box.groups[0], box.groups[1], work.tile):
-            groups = range(tile, min(tile + work.tile, box.groups[1]))
             for row in range(*box.rows):
                 for column in range(*box.columns):
                     first, taps = p.columns_of(work, column)
-                    window, lanes = p.rows_of(work, row), p.along(first + taps)
-                    for group in groups:
-                        pack = p.pack_at(work, pack, group)
-                        anchor = s.anchor_at(work, pack, row, column, p.single())
-                        rows = window
+                    window, part = p.rows_of(work, row), p.along(first + taps)
+                    for group in range(tile, p.least(tile + work.tile, box.groups[1])):
+                        pack, rows = p.pack_at(work, pack, group), window
+                        anchor = s.anchor_at(work, pack, row, column, single)
                         state, total, room = s.identity(work), s.scalar_total(work), work.batch
-                        for _ in range(rows.taps):
+                        while rows.taps > 0:
                             at, left = first, taps
                             while left > 0:
-                                vectors = min(left // width, room)
+                                vectors = p.least(left // width, room)
                                 for _ in range(vectors):
                                     state = s.take(work, state, anchor, pack, rows.row, at, whole)
                                     at += width
                                 left, room = left - vectors * width, room - vectors
                                 if 0 < left < width:
-                                    state = s.take(work, state, anchor, pack, rows.row, at, lanes)
+                                    state = s.take(work, state, anchor, pack, rows.row, at, part)
                                     left, room = 0, room - 1
                                 if room <= 0:
                                     total = s.add_lanes(work, total, state)
                                     state, room = s.identity(work), work.batch
                             rows = p.next_row(work, rows)
-                        total = s.add_lanes(work, total, state)
-                        s.write(work, total, pack, row, column, p.single())
+                        s.write(work, s.add_lanes(work, total, state), pack, row, column, single)
 
     return kernel
 
@@ -246,6 +201,6 @@ def along_windows(recipe: Recipe) -> Kernel:
 def strategies(recipe: Recipe) -> tuple[Callable[[Recipe], Kernel], ...]:
     """The kernels that between them serve a recipe at every size and in every format."""
     if recipe.side:
-        return across_channels_unrolled, along_rows_unrolled
-    small = across_stacked_columns if recipe.overlapping else across_channels
-    return small, across_channels_long, along_rows, along_windows
+        return across_channels, along_rows
+    short = across_stacked_columns if recipe.overlapping else across_channels
+    return short, across_channels_long, along_rows, along_windows

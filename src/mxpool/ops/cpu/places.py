@@ -60,13 +60,14 @@ class Columns(NamedTuple):
 
 
 @staged
-def open_call(recipe: Recipe, call: Value) -> Work:
+def open_box(recipe: Recipe, call: Value, index: Value) -> tuple[Work, Box, Pack]:
     v.builder().function.attributes.add("noinline")  # or its C wrapper is a second copy to compile
-    return Work.of(recipe, call)
+    work = Work.of(recipe, call)
+    box = _box_at(work, index)
+    return work, box, _first_pack(work, box)
 
 
-@staged
-def box_at(work: Work, index: Value) -> Box:
+def _box_at(work: Work, index: Value) -> Box:
     size = len(Box._fields) + 4
     words = [work.table("box", index * size + word, element=I64) for word in range(size)]
     return Box(*zip(words[:8:2], words[1:8:2], strict=True), *words[8:])
@@ -76,8 +77,7 @@ def member_numbers() -> Value:
     return v.pack([v.constant(member, I64) for member in range(target().members)])
 
 
-@staged
-def first_pack(work: Work, box: Box) -> Pack:
+def _first_pack(work: Work, box: Box) -> Pack:
     job, lanes, member = work.job, work.recipe.lanes, member_numbers()
     plane = v.minimum(member, box.last_member) * box.member_planes
     channel, band = member * job.member_channels, member * box.banded
@@ -115,13 +115,13 @@ def rows_of(work: Work, row: Value) -> Rows:
     return Rows(row, taps, first, height, height)
 
 
-def row_after(work: Work, rows: Rows) -> Rows:
+@staged
+def next_row(work: Work, rows: Rows) -> Rows:
     job, wraps = work.job, rows.left == 1
     step = where(wraps, job.depth_step - (rows.height - 1) * job.row_step, job.row_step)
-    return rows._replace(taps=rows.taps - 1, row=rows.row + step, left=where(wraps, rows.height, rows.left - 1))
-
-
-next_row = staged(row_after)
+    return rows._replace(
+        taps=rows.taps - 1, row=rows.row + step, left=where(wraps, rows.height, rows.left - 1)
+    )
 
 
 @staged
@@ -153,7 +153,17 @@ def visit_site(
     # Otherwise each loop keeps its own copy of each address, at more cost than a short loop has.
     offset = v.opaque(offset)
     width = work.recipe.lanes if lanes else 0
-    site = Site(work, side, origin, offset, pack.key_shift, row, column, isinstance(lanes, Along | Whole), width)
+    site = Site(
+        work,
+        side,
+        origin,
+        offset,
+        pack.key_shift,
+        row,
+        column,
+        isinstance(lanes, Along | Whole),
+        width,
+    )
     if side == "source":
         site.prefetch()
     if isinstance(lanes, Whole):
@@ -189,6 +199,10 @@ class Whole(NamedTuple):
     """Lanes are consecutive elements of a row, and the caller knows that they all exist."""
 
     width: Value
+
+
+#: Quicker to compile than `min`.
+least = staged(v.minimum)
 
 
 @staged

@@ -120,7 +120,8 @@ class Max(Reducer):
         return (number - math.inf,)
 
     def extend(self, state: State, later: State) -> State:
-        return (where(state[0].is_number(), v.maximum(state[0], later[0]), state[0]),)
+        # Only the maximum waits for the state. A comparison of it would take three times as long.
+        return (where(later[0].is_number(), v.maximum(later[0], state[0]), later[0]),)
 
     def write(self, target: Site, state: State) -> None:
         target.put(where(_has_no_taps(target), target.dtype.lowest, state[0]))

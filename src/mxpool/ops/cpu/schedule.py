@@ -17,7 +17,7 @@ from .gather import Gather
 from .isa import target
 from .job import Job
 from .site import Recipe
-from .steps import total_blocks
+from .slots import most_blocks
 from .strategy import Strategy, choose
 
 #: The least distance at which data that is not cached is prefetched.
@@ -58,7 +58,7 @@ class Schedule:
         rows = gather.depth.targets * gather.height.targets
         source_row, target_row = gather.columns.sources * inner, gather.columns.targets * inner
         source_plane = gather.depth.sources * gather.height.sources * source_row
-        if strategy.name.startswith("along_rows"):  # which sees a row as elements, cut into chunks
+        if strategy.name == "along_rows":  # which sees a row as elements, cut into chunks
             tables, channels = gather.chunk_tables(inner, strategy.pixels), 1
         else:
             tables, channels = gather.tables, inner
@@ -75,7 +75,7 @@ class Schedule:
             gather.traffic / team.BYTES_PER_US,
             operations * gather.recipe.reducer.sample_parts / team.VECTOR_OPS_PER_US,
         )
-        tables["box"] = boxes.table(packing, team.boxes_for(microseconds), total_blocks(lanes))
+        tables["box"] = boxes.table(packing, team.boxes_for(microseconds), most_blocks(lanes))
         job = Job(
             _compiled(gather.recipe)[strategy.name],
             len(tables["box"]),
@@ -129,7 +129,11 @@ class Schedule:
         if strategy.name == "across_channels_long":
             advance: int = job.batch * job.channels
         else:
-            advance = job.source_plane * job.target_row // job.target_plane if self.gather.row_taps <= 4 else 0
+            advance = (
+                job.source_plane * job.target_row // job.target_plane
+                if self.gather.row_taps <= 4
+                else 0
+            )
         least = _AHEAD_BYTES // self.plan.dtype.itemsize
         return min(max(advance, least), 16 * least)
 

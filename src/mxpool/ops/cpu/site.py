@@ -51,6 +51,12 @@ class Recipe(Static):
         """The integer type with as many lanes to a vector as `number`."""
         return ir.IntType(v.bits(self.number))
 
+    @property
+    def sample_types(self) -> list[ir.Type]:
+        """The vectors of a stacked sample."""
+        elements = (self.number, self.index)[: self.reducer.sample_parts]
+        return [v.shaped(element, self.lanes) for element in elements]
+
     @cached_property
     def lanes(self) -> int:
         return 8 * target().vector_bytes // v.bits(self.number)

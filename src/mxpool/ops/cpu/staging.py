@@ -11,15 +11,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from llvmlite import ir
 from numba import types
 from numba.core.datamodel import default_manager
 from numba.core.imputils import lower_constant
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model, typeof_impl
 
 from .vector import I1, I64, Value, builder, emitting_to
+
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
 
 class Static:
@@ -99,18 +103,29 @@ def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...]
     return _typeof(_run(function, ir.IRBuilder(scrap.append_basic_block()), arguments, scrap.args))
 
 
-def staged(function: Callable[..., Any]) -> Callable[..., Any]:
-    def define(_: Any, *arguments: types.Type) -> Any:
-        arguments = tuple(map(types.unliteral, arguments))
-        result = _result_type(function, arguments)
+class staged(Generic[Arguments, Result]):  # noqa: N801  a decorator
+    """Kernels call it as one of Numba's intrinsics, and other staged code as it is."""
 
-        def emit(context: Any, to: ir.IRBuilder, _: Any, packed: list[ir.Value]) -> ir.Value:
-            values = [to.extract_value(packed[0], i) for i in range(len(arguments))]
-            tree = _run(function, to, arguments, values)
-            with emitting_to(to):
-                return _pack(context, result, tree)
+    def __init__(self, function: Callable[Arguments, Result]) -> None:
+        def define(_: Any, *arguments: types.Type) -> Any:
+            arguments = tuple(map(types.unliteral, arguments))
+            result = _result_type(function, arguments)
 
-        return result(types.StarArgTuple.from_types(arguments)), emit
+            def emit(context: Any, to: ir.IRBuilder, _: Any, packed: list[ir.Value]) -> ir.Value:
+                values = [to.extract_value(packed[0], i) for i in range(len(arguments))]
+                tree = _run(function, to, arguments, values)
+                with emitting_to(to):
+                    return _pack(context, result, tree)
 
-    define.__name__ = function.__name__
-    return intrinsic(define)  # type: ignore[no-any-return]
+            return result(types.StarArgTuple.from_types(arguments)), emit
+
+        define.__name__ = function.__name__
+        self._function, self.intrinsic = function, intrinsic(define)
+
+    def __call__(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        return self._function(*arguments, **named)
+
+
+typeof_impl.register(staged)(
+    lambda value, _: cpu_target.typing_context.resolve_value_type(value.intrinsic)
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from ..windows import ceil_div
 from .gather import Gather
 from .isa import target
-from .steps import RING, strip_vectors
+from .slots import RING
+from .strips import LINE
 
 #: The most terms that one float32 register adds up before they move to a float64 total.
 MAX_CHAIN = 256
@@ -24,66 +26,73 @@ class Strategy(NamedTuple):
     batch: int = 1
     #: Columns to a vector.
     pixels: int = 1
+    #: Vectors of a source row that are stacked at once.
     strip: int = 1
 
 
 def choose(gather: Gather, inner: int) -> Strategy:
-    reducer, lanes = gather.recipe.reducer, gather.recipe.lanes
-    taps, targets = gather.row_taps * gather.column_taps, gather.columns.targets
-    vectors = ceil_div(inner, lanes)
-    cost = targets * vectors * (taps * 1.5 + 4)
-    if side := gather.recipe.side:
-        options = [Strategy("across_channels_unrolled", cost)]
-        if 2 * inner <= lanes and max(gather.row_taps, gather.column_taps) <= side:
-            options += (
-                each._replace(name="along_rows_unrolled")
-                for each in _chunks(gather, inner)
-                if each.batch >= gather.column_taps
-            )
-        return min(options, key=_rank)
-    chain = gather.row_taps + gather.column_taps if gather.recipe.stacks else taps
-    short = chain <= MAX_CHAIN or not reducer.sums
+    options = _small(gather, inner) if gather.recipe.side else _any_size(gather, inner)
+    return min(options, key=lambda option: (option.cost, -option.pixels))
+
+
+def _tap_by_tap(gather: Gather, inner: int) -> Strategy:
+    vectors = gather.columns.targets * ceil_div(inner, gather.recipe.lanes)
+    return Strategy("across_channels", vectors * (gather.row_taps * gather.column_taps * 1.5 + 4))
+
+
+def _small(gather: Gather, inner: int) -> Iterator[Strategy]:
+    yield _tap_by_tap(gather, inner)
+    yield from (each for each in _chunked(gather, inner) if each.batch >= gather.column_taps)
+
+
+def _any_size(gather: Gather, inner: int) -> Iterator[Strategy]:
+    recipe, plain = gather.recipe, _tap_by_tap(gather, inner)
+    rows, columns, targets = gather.row_taps, gather.column_taps, gather.columns.targets
+    vectors, dense = ceil_div(inner, recipe.lanes), gather.columns.step == 1
+    chain = rows + columns if recipe.stacks else rows * columns
+    short = chain <= MAX_CHAIN or not recipe.reducer.sums
     # Batches of taps take turns at each block. From main memory, only strict order is fast.
     batch = 64 if vectors <= target().members else 8 if gather.cached else 1
-    totals = targets * vectors * gather.row_taps * ceil_div(gather.column_taps, max(batch, 8)) * 6
-    options = [Strategy("across_channels_long", cost + totals, batch)]
-    if not gather.recipe.overlapping:
-        if taps <= _MANY_TAPS and (batch > 1 or gather.column_taps <= 8 or gather.backward):
-            options.append(Strategy("across_channels", cost))
-    elif short and gather.column_taps <= RING and gather.columns.step == 1:
-        stacking = gather.columns.sources * (gather.row_taps * 1.5 + 2)
-        cost = vectors * (stacking + targets * (gather.column_taps * 1.5 + 4))
-        options.append(Strategy("across_stacked_columns", cost))
-    if 2 * inner <= lanes and short:
-        options += _chunks(gather, inner)
-    if inner == 1 and gather.columns.step == 1:
-        cost = targets * (gather.row_taps * ceil_div(gather.column_taps, lanes) * 1.5 + 12)
-        options.append(Strategy("along_windows", cost, batch=64))
-    return min(options, key=_rank)
+    totals = targets * vectors * rows * ceil_div(columns, max(batch, 8)) * 6
+    yield Strategy("across_channels_long", plain.cost + totals, batch)
+    if not recipe.overlapping:
+        if rows * columns <= _MANY_TAPS and (batch > 1 or columns <= 8 or gather.backward):
+            yield plain
+    elif short and dense and columns <= RING:
+        stacking = gather.columns.sources * (rows * 1.5 + 2)
+        yield Strategy(
+            "across_stacked_columns", vectors * (stacking + targets * (columns * 1.5 + 4))
+        )
+    if short:
+        yield from _chunked(gather, inner)
+    if inner == 1 and dense:
+        cost = targets * (rows * ceil_div(columns, recipe.lanes) * 1.5 + 12)
+        yield Strategy("along_windows", cost, batch=64)
 
 
-def _rank(option: Strategy) -> tuple[float, int]:
-    return option.cost, -option.pixels
-
-
-def _chunks(gather: Gather, inner: int) -> list[Strategy]:
+def _chunked(gather: Gather, inner: int) -> Iterator[Strategy]:
     """The ways to cut a row. More targets to a vector leave less of a strip for their taps."""
-    lanes, step = gather.recipe.lanes, gather.columns.step
-    options, spreads = [], _spreads(gather, lanes // inner)
-    for vectors in range(1, strip_vectors(gather.recipe) + 1):
-        room = vectors * lanes // inner
+    recipe, (_, _, step, sources) = gather.recipe, gather.columns
+    if 2 * inner > recipe.lanes:
+        return
+    rows, columns = gather.row_taps, gather.column_taps
+    per_vector, picks = rows * 2 + 2, columns * (1 if recipe.stacks else rows) * 2.5 + 6
+    shares_line = 2 * columns * step * inner <= LINE * recipe.lanes
+    strips = [1] if not recipe.stacks else [1, 2] if recipe.side else [2, *[LINE] * shares_line]
+    spreads = _spreads(gather, recipe.lanes // inner)
+    for strip in strips:
+        room = min(strip, 2) * recipe.lanes // inner
         for pixels, spread in enumerate(spreads, 1):
-            if spread < room:
-                batch = (room - 1 - spread) // step + 1
-                reads = ceil_div(gather.column_taps, batch) * (gather.row_taps * vectors * 2 + 2)
-                picks = gather.column_taps * (1 if gather.recipe.stacks else gather.row_taps) * 2.5
-                stacking = 0
-                if gather.recipe.stacks and not gather.recipe.side:
-                    reads = ceil_div(gather.column_taps, batch) * 6
-                    stacking = ceil_div(gather.columns.sources * inner, lanes) * (gather.row_taps * 2 + 2)
-                cost = stacking + ceil_div(gather.columns.targets, pixels) * (reads + picks + 6)
-                options.append(Strategy("along_rows", cost, batch, pixels, vectors))
-    return options
+            if spread >= room:
+                break
+            batch, chunks = (
+                (room - 1 - spread) // step + 1,
+                ceil_div(gather.columns.targets, pixels),
+            )
+            reads = chunks * ceil_div(columns, batch)
+            stacked = ceil_div(sources * inner, recipe.lanes) if strip == LINE else reads * strip
+            cost = stacked * per_vector + reads * 4 + chunks * picks
+            yield Strategy("along_rows", cost, batch, pixels, strip)
 
 
 def _spreads(gather: Gather, pixels: int) -> list[int]:

@@ -188,10 +188,15 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
     return each(builder().select, condition, x, y)
 
 
-def either(usual: Value, then: Callable[[], Tree], otherwise: Callable[[], Tree], likely=True) -> Tree:
+def either(
+    condition: Value,
+    then: Callable[[], Tree],
+    otherwise: Callable[[], Tree],
+    likely: bool | None = True,
+) -> Tree:
     """Branch, and give what the branch gave: a Value, tuples of them, or None."""
     results, blocks = [], []
-    with builder().if_else(usual.only, likely=likely) as branches:
+    with builder().if_else(condition.only, likely=likely) as branches:
         for branch, emit in zip(branches, (then, otherwise), strict=True):
             with branch:
                 results.append(emit())
