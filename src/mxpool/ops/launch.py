@@ -6,6 +6,8 @@ import ctypes
 from typing import NamedTuple
 
 ARRAYS, COUNTERS = 8, 65
+#: The most pieces that a call's windows are cut into, and room for a total of each.
+PIECES, SCRATCH_BYTES = 32, 32 * 512
 #: A GPU's widest load. A launch may ask that every array start at a multiple of it.
 VECTOR_BYTES = 16
 
@@ -44,6 +46,8 @@ class Call(ctypes.Structure):
         ("status", ctypes.c_int64),  # starts at 0; anything else afterwards is a failure
         ("arrays", ctypes.c_void_p * ARRAYS),  # of a step in a routine
         ("counters", ctypes.c_int64 * COUNTERS),  # start at 0; threads count off their shares
+        ("arrivals", ctypes.c_int64 * (PIECES // 2)),  # likewise, each window's pieces
+        ("scratch", ctypes.c_void_p),  # aligned to 128 bytes
     )
 
 

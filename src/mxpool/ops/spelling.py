@@ -90,6 +90,10 @@ def memoized(function: Callable[..., Result]) -> Callable[[Mapping[str, Any]], R
         try:
             return cached(**keywords)
         except TypeError:
+            hashable = {k: tuple(x) if type(x) is list else x for k, x in keywords.items()}
+        try:
+            return cached(**hashable)
+        except TypeError:
             return function(**keywords)
 
     return call

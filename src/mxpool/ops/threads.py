@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from .launch import Call, Launch
+from .launch import SCRATCH_BYTES, Call, Launch
+
+_Scratch = ctypes.c_char * (SCRATCH_BYTES + 128)
 
 
 @cache
@@ -60,6 +62,8 @@ def team_of(threads: int) -> Iterator[None]:
 def run(launch: Launch, call: Call) -> None:
     call.job = ctypes.cast(launch.job, ctypes.c_void_p)  # type: ignore[arg-type]
     call.threads = min(launch.max_threads, thread_count())
+    scratch = _Scratch()
+    call.scratch = ctypes.addressof(scratch) + -ctypes.addressof(scratch) % 128
     if call.threads == 1:
         ctypes.CFUNCTYPE(None, ctypes.POINTER(Call))(launch.entry)(call)
     else:

@@ -61,7 +61,9 @@ void Launch::read(Reply& reply) {
 }
 
 void Launch::run(Call* call, int64_t threads) const {
+  alignas(128) char scratch[32 * 512];
   call->job = job.data();
+  call->scratch = scratch;
   call->threads = std::min(max_threads, threads);
   if (call->threads == 1) return entry(call);
 #pragma omp parallel num_threads(call->threads)

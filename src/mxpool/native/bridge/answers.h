@@ -84,7 +84,8 @@ struct Call {
   void* stream;
   int64_t threads, status;
   const void* arrays[8];
-  int64_t counters[65];
+  int64_t counters[65], arrivals[16];
+  void* scratch;
 };
 
 struct Launch {

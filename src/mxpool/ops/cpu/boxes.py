@@ -1,14 +1,16 @@
-"""Cuts a pass into packs, whose members a kernel works on at once, and boxes for threads to share."""
+"""Cuts a pass into packs, whose members a kernel takes at once, and boxes for threads to share."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
+from ..geometry import Repeat
 from ..windows import ceil_div
 from . import team
 from .isa import target
@@ -18,6 +20,22 @@ from .places import Box
 _WORTHWHILE = 0.8
 
 
+class Extents(NamedTuple):
+    planes: int
+    rows: int
+    #: Or chunks of them.
+    columns: int
+    #: Of channels.
+    vectors: int
+
+
+class Band(NamedTuple):
+    """From one band to the next, in positions along their axis."""
+
+    targets: int = 0
+    sources: int = 0
+
+
 class Packing(NamedTuple):
     """Members are neighbouring vectors of channels, or planes, or bands of one plane."""
 
@@ -25,8 +43,6 @@ class Packing(NamedTuple):
     parts: list[Box]
     #: Vectors of channels to a block.
     width: int = 1
-    #: The rows or columns in a band.
-    band: int = 0
 
     @property
     def packs(self) -> int:
@@ -37,7 +53,8 @@ def _volume(box: Box) -> int:
     return math.prod(end - begin for begin, end in box[:4])
 
 
-def without_bands(planes: int, rows: int, columns: int, vectors: int) -> Packing:
+def without_bands(extents: Extents) -> Packing:
+    planes, rows, columns, vectors = extents
     members, positions = target().members, ((0, rows), (0, columns))
     blocks = ceil_div(vectors, members)
     if vectors > 1 and ceil_div(planes, members) * vectors >= _WORTHWHILE * planes * blocks:
@@ -53,17 +70,26 @@ def without_bands(planes: int, rows: int, columns: int, vectors: int) -> Packing
     )
 
 
-def is_wasteful(packing: Packing, extents: tuple[int, ...]) -> bool:
+def is_wasteful(packing: Packing, extents: Extents) -> bool:
     return math.prod(extents) < _WORTHWHILE * packing.packs * target().members
 
 
-def in_bands(extents: tuple[int, ...], axis: str, stretch: range, period: int) -> Packing:
-    """A stretch that repeats is a band for each member. On either side, only one is of use."""
+def in_bands(extents: Extents, axis: str, unit: Fraction, repeat: Repeat) -> tuple[Packing, Band]:
+    """The stretch that repeats is a band for each member. On either side, only one is of use.
+
+    `unit` is the targets of the stretch's axis in one of the work's rows or columns.
+    """
     whole, members = Box(*((0, extent) for extent in extents)), target().members
-    band = len(stretch) // (period * members) * period
-    sides = (0, stretch.start), (stretch.start + band * members, getattr(whole, axis)[1])
-    middle = whole._replace(**{axis: (stretch.start, stretch.start + band)}, banded=True)
-    return Packing([middle, *(whole._replace(**{axis: side}) for side in sides)], band=band)
+    end = getattr(extents, axis)
+    begin, period = min(math.ceil(repeat.begin / unit), end), (repeat.period / unit).numerator
+    length = max(repeat.end // unit - begin, 0) // (period * members) * period
+    middle, before, after = (
+        whole._replace(**{axis: edges})
+        for edges in ((begin, begin + length), (0, begin), (begin + length * members, end))
+    )
+    targets = int(length * unit)
+    band = Band(targets, targets // repeat.period * repeat.shift)
+    return Packing([middle._replace(banded=True), before, after]), band
 
 
 def table(packing: Packing, count: int, most_blocks: int) -> np.ndarray:
@@ -71,7 +97,7 @@ def table(packing: Packing, count: int, most_blocks: int) -> np.ndarray:
     rows = []
     for part in filter(_volume, packing.parts):
         share = ceil_div(count * _volume(part), packing.packs)
-        if packing.band:  # part of one plane is contiguous, but not that part of several
+        if packing.parts[0].banded:  # part of one plane is contiguous, but not that part of several
             share = max(share, part.groups[1])
         rows += [(*itertools.chain(*edges), *part[4:]) for edges in _cut(part, share, most_blocks)]
     return np.array(rows, np.int64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,27 +14,31 @@ from .reducers import reducer_for
 from .site import Recipe
 
 #: Traffic beyond this will not be in the caches.
-_CACHED_BYTES = 2**24
+_CACHED_BYTES = 20 * 2**20
 #: The most rows, and the most columns, of a window that is unrolled.
 _SMALL_SIDE = 4
 
 
-def _recipe(plan: Plan, pass_: Pass) -> Recipe:
-    """From the parameters alone, so that no size of input brings a new one."""
+def _recipes(plan: Plan, pass_: Pass) -> tuple[Recipe, ...]:
+    """Best first. They follow from the parameters alone, so that no size brings a new one."""
     params, reducer = plan.params, reducer_for(plan.params, pass_)
+    recipe, backward = partial(Recipe, reducer, plan.dtype), pass_ is Pass.BACKWARD
     if not params.kernel:
-        whole = params.global_pool or set(params.output_size) == {1}
-        return Recipe(reducer, plan.dtype, side=int(whole and pass_ is Pass.BACKWARD))
+        if not backward:
+            return (recipe(),)
+        if params.global_pool or set(params.output_size) == {1}:
+            return (recipe(side=1),)
+        return recipe(side=2), recipe()  # at most two windows share an input, unless it grows
     # The reads that stacking saves for each column of an output row.
     saved = (math.prod(params.kernel[:-1]) - 1) * (params.kernel[-1] / params.stride[-1] - 1)
     if saved >= 6 and params.dilate[-1] == 1 and (reducer.separable or reducer.splits):
-        return Recipe(reducer, plan.dtype, overlapping=True)
+        return (recipe(overlapping=True),)
     taps = params.kernel
-    if pass_ is Pass.BACKWARD:  # the windows that can hold one input
+    if backward:  # the windows that can hold one input
         axes = zip(taps, params.stride, params.dilate, strict=True)
-        taps = tuple(ceil_div(k, s // math.gcd(s, d)) for k, s, d in axes)
+        taps = tuple(ceil_div(k, stride // math.gcd(stride, step)) for k, stride, step in axes)
     side = max(math.prod(taps[:-1]), taps[-1])
-    return Recipe(reducer, plan.dtype, side=side if side <= _SMALL_SIDE else 0)
+    return (recipe(side=side if side <= _SMALL_SIDE else 0),)
 
 
 class Gather:
@@ -42,18 +46,27 @@ class Gather:
 
     def __init__(self, plan: Plan, geometry: Geometry, pass_: Pass) -> None:
         self.backward = backward = pass_ is Pass.BACKWARD
-        self.recipe = _recipe(plan, pass_)
-        unjoined = self.recipe.side and not backward  # joining would lengthen the windows
-        self.axes = geometry.axes if unjoined else with_long_rows(geometry.axes, backward)
+        self.recipes = _recipes(plan, pass_)
+        stays_small = self.recipes[0].side and not backward  # joining axes lengthens the windows
+        self.axes = geometry.axes if stays_small else with_long_rows(geometry.axes, backward)
         self.taps = [x.taps.transposed() if backward else x.taps for x in self.axes]
         *above, self.columns = self.taps
         one = Taps(np.zeros(1, np.int64), np.ones(1, np.int64), 1, 1)
         self.depth, self.height = (one, one, *above)[-2:]
+        self.rows = self.depth.targets * self.height.targets
+        self.row_taps = int(self.depth.size.max() * self.height.size.max())
+        self.column_taps = int(self.columns.size.max())
+        side = max(self.row_taps, self.column_taps)
+        self.recipe = next(each for each in self.recipes if not 0 < each.side < side)
         elements = math.prod(plan.shape) + math.prod(plan.output_shape)
         self.traffic = elements * plan.dtype.itemsize
         self.cached = self.traffic <= _CACHED_BYTES
-        self.row_taps = int(self.depth.size.max() * self.height.size.max())
-        self.column_taps = int(self.columns.size.max())
+
+    @property
+    def is_one_window(self) -> bool:
+        """Whether a plane has one target, which simply combines all its sources."""
+        whole = len(self.axes) == 1 and self.axes[0].is_global
+        return whole and self.recipe.reducer.separable and not self.backward
 
     @property
     def tables(self) -> dict[str, np.ndarray]:

@@ -52,6 +52,7 @@ class Job(NamedTuple):
     strip: Any  # vectors of a source row that are stacked at once
     batch: Any  # column taps that are handled together
     tile: Any  # groups that take turns at each window, where lanes run along one
+    pieces: Any  # that each plane's one window is cut into, or 1
 
     ahead: Any = 0  # how far ahead to prefetch sources, if at all
     stream: Any = 0  # whether to write past the caches; only if stores fill whole cache lines

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from . import pieces, slots, strips, unrolled
 from . import places as p
-from . import slots, strips, unrolled
 from . import steps as s
 from .site import Recipe
 
@@ -109,7 +109,8 @@ def across_channels_long(recipe: Recipe) -> Kernel:
                         rows = p.next_row(work, rows)
                     for block in range(blocks):
                         lanes = p.across(first_block + block)
-                        s.write(work, slots.total_at(totals, block), pack, row, column, lanes)
+                        total = slots.total_at(totals, block)
+                        pieces.write(work, total, pack, group, row, column, lanes)
 
     return kernel
 
@@ -193,7 +194,8 @@ def along_windows(recipe: Recipe) -> Kernel:
                                     total = s.add_lanes(work, total, state)
                                     state, room = s.identity(work), work.batch
                             rows = p.next_row(work, rows)
-                        s.write(work, s.add_lanes(work, total, state), pack, row, column, single)
+                        total = s.add_lanes(work, total, state)
+                        pieces.write(work, total, pack, group, row, column, single)
 
     return kernel
 

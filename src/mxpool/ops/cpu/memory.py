@@ -98,6 +98,11 @@ def store_lanes(pointer: Value, value: Value, count: Value) -> None:
     each(emit, pointer, value, first_lanes(count, value.lanes))
 
 
+def count_off(counter: Value) -> Value:
+    """Add 1 and return the count before. What earlier threads stored is visible afterwards."""
+    return Value(builder().atomic_rmw("add", counter.only, I64(1), "acq_rel"))
+
+
 def prefetch(pointer: Value) -> None:
     """Ask for these cache lines. Any address will do: a prefetch cannot fault."""
     read, keep, data = I32(0), I32(3), I32(1)

@@ -90,7 +90,7 @@ def _first_pack(work: Work, box: Box) -> Pack:
     # any of its later targets.
     last_row = (box.groups[1] - 1) * job.target_plane + (box.rows[1] - 1) * job.target_row
     end = last_row + v.minimum(box.columns[1] * job.chunk * job.channels, job.target_row)
-    contiguous = box.blocks[1] - box.blocks[0] == job.blocks
+    contiguous = (box.blocks[1] - box.blocks[0] == job.blocks) & (job.pieces == 1)
     room = where(contiguous & ~work.add, end - channel[-1] - lanes, -1)
     return Pack(
         side(job.source_plane, job.band_source),

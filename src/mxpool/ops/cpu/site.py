@@ -79,6 +79,7 @@ class Work(NamedTuple):
     """A Call, in registers."""
 
     recipe: Recipe
+    call: Value
     buffers: Buffers
     add: Value
     #: Whether results bypass the caches.
@@ -94,7 +95,7 @@ class Work(NamedTuple):
         memory.promise_readable(buffers.job, 8 * len(Job._fields))
         job, aligned = _JobInMemory(buffers.job), (buffers.result.cast("ptrtoint", I64) & 63) == 0
         add, streams = word(call, WORD["add"]) > 0, aligned & (job.stream > 0)
-        return cls(recipe, buffers, add, streams, job.column_step, job.batch, job.tile)
+        return cls(recipe, call, buffers, add, streams, job.column_step, job.batch, job.tile)
 
     @property
     def job(self) -> Job:

@@ -34,12 +34,12 @@ def _addresses(slots: Slots, index: Value) -> list[Value]:
     ]
 
 
-def _set(slots: Slots, index: Value, state: State) -> None:
+def put(slots: Slots, index: Value, state: State) -> None:
     for address, value in zip(_addresses(slots, index), state, strict=True):
         v.each(v.builder().store, value, address)
 
 
-def _get(slots: Slots, index: Value) -> State:
+def get(slots: Slots, index: Value) -> State:
     return tuple(v.each(v.builder().load, address) for address in _addresses(slots, index))
 
 
@@ -53,17 +53,17 @@ def block_totals(work: Work) -> Slots:
     return new_slots([x.type for x in steps.vector_total(work)], most_blocks(work.recipe.lanes))
 
 
-total_at = staged(_get)
+total_at = staged(get)
 
 
 @staged
 def clear_total(work: Work, totals: Slots, index: Value) -> None:
-    _set(totals, index, steps.vector_total(work))
+    put(totals, index, steps.vector_total(work))
 
 
 @staged
 def add_to_total(work: Work, totals: Slots, index: Value, state: State) -> None:
-    _set(totals, index, work.recipe.reducer.extend(_get(totals, index), state))
+    put(totals, index, work.recipe.reducer.extend(get(totals, index), state))
 
 
 @staged
@@ -73,10 +73,10 @@ def column_ring(work: Work) -> Slots:
 
 @staged
 def keep_column(ring: Slots, column: Value, sample: State) -> None:
-    _set(ring, column & (RING - 1), sample)
+    put(ring, column & (RING - 1), sample)
 
 
 @staged
 def take_column(work: Work, state: State, anchor: State, ring: Slots, column: Value) -> State:
     reducer = work.recipe.reducer
-    return reducer.merge(state, reducer.term(_get(ring, column & (RING - 1)), anchor))
+    return reducer.merge(state, reducer.term(get(ring, column & (RING - 1)), anchor))

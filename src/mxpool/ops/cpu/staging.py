@@ -22,7 +22,6 @@ from numba.extending import intrinsic, models, register_model, typeof_impl
 
 from .vector import I1, I64, Value, builder, emitting_to
 
-
 Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
 
@@ -103,7 +102,7 @@ def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...]
     return _typeof(_run(function, ir.IRBuilder(scrap.append_basic_block()), arguments, scrap.args))
 
 
-class staged(Generic[Arguments, Result]):  # noqa: N801  a decorator
+class staged(Generic[Arguments, Result]):
     """Kernels call it as one of Numba's intrinsics, and other staged code as it is."""
 
     def __init__(self, function: Callable[Arguments, Result]) -> None:

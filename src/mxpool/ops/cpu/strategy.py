@@ -29,6 +29,10 @@ class Strategy(NamedTuple):
     #: Vectors of a source row that are stacked at once.
     strip: int = 1
 
+    @property
+    def has_totals(self) -> bool:
+        return self.name in ("across_channels_long", "along_windows")
+
 
 def choose(gather: Gather, inner: int) -> Strategy:
     options = _small(gather, inner) if gather.recipe.side else _any_size(gather, inner)

@@ -34,8 +34,7 @@ def _job_word(call: Value, name: str, element: ir.Type = I64) -> Value:
 
 @staged
 def _count_off(call: Value, counter: Value) -> Value:
-    address = memory.address(call, I64, WORD["counters"], counter)
-    return Value(v.builder().atomic_rmw("add", address.only, I64(1), "monotonic"))
+    return memory.count_off(memory.address(call, I64, WORD["counters"], counter))
 
 
 @staged
