@@ -55,11 +55,17 @@ def _window(draw, spatial):
     return params if all(windows(spatial, params)) else None
 
 
-def problem(draw, dtypes=FLOATS + INTEGERS, pool_types=("max", "avg", "sum", "lp")):
-    """None if the window that was drawn does not fit."""
+def problem(
+    draw,
+    dtypes=FLOATS + INTEGERS,
+    pool_types=("max", "avg", "sum", "lp"),
+    longest=(100, 20, 7),
+    channels=CHANNELS,
+):
+    """None if the window that was drawn does not fit. `longest` is an axis's limit, by rank."""
     layout, dtype = draw.choice(LAYOUTS), draw.choice(dtypes)
     rank = len(layout) - 2
-    spatial = tuple(draw.randint(1, (0, 100, 20, 7)[rank]) for _ in range(rank))
+    spatial = tuple(draw.randint(1, longest[rank - 1]) for _ in range(rank))
     if (window := _window(draw, spatial)) is None:
         return None
     params = {**window, "layout": layout}
@@ -73,5 +79,5 @@ def problem(draw, dtypes=FLOATS + INTEGERS, pool_types=("max", "avg", "sum", "lp
             params["divisor"] = 200 if dtype in INTEGERS else draw.randint(1, 9)
     elif params["pool_type"] == "max" and draw.randint(0, 3) == 3:
         params["return_indices"] = True
-    shape = shape_in(layout, draw.randint(1, 3), draw.choice(CHANNELS), spatial)
+    shape = shape_in(layout, draw.randint(1, 3), draw.choice(channels), spatial)
     return Problem(shape, dtype, params, draw.randint(0, 999))

@@ -1,10 +1,14 @@
 """The NumPy interface, and through it the kernels. `test_isa` runs this file at other widths."""
 
+import random
+
 import numpy as np
 import pytest
 from arrays import INTEGERS, assert_close, sample
 from hypothesis import given
 from passes import Fenced, check_passes
+from problems import Problem
+from problems import problem as draw_problem
 from reference import Reference
 from strategies import problems, seeded
 
@@ -21,6 +25,37 @@ def test_float32_matches_the_reference(problem):
 @given(problems(["float64", "float16", "bfloat16", *INTEGERS], ["max", "avg"]))
 def test_other_dtypes_match_the_reference(problem):
     check_passes(problem, Fenced())
+
+
+def test_a_few_long_planes():
+    """Idle members take bands of a plane, and rows outgrow the line that they are stacked in."""
+    draws = (
+        draw_problem(
+            random.Random(seed), ["float32"], ["max", "avg"], (1200, 44, 15), (1, 1, 2, 3, 20)
+        )
+        for seed in range(400)
+    )
+    for each in filter(None, draws):
+        check_passes(each, Fenced())
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 301, 997), (2, 3, 211, 307), (1, 97, 89, 20), (2, 97, 89, 130)], ids=str
+)
+@pytest.mark.parametrize("params", [{"pool_type": "avg"}, {"return_indices": True}], ids=str)
+@pytest.mark.parametrize("seed", [1, 3])  # the second has NaN and -inf
+def test_a_global_window_in_pieces(shape, params, seed):
+    layout = "NCHW" if shape[1] < 4 else "NHWC"
+    params = {"pool_type": "max", "global_pool": True, "layout": layout, **params}
+    check_passes(Problem(shape, "float32", params, seed), Fenced())
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_inputs_that_no_window_chose_get_a_positive_zero(layout):
+    x = sample((2, 8, 8, 8)).astype(np.float32)
+    _, pull_back = ops.pool_vjp(x, kernel=(2, 2), stride=(2, 2), layout=layout)
+    dy = np.ones((2, 8, 4, 4) if layout == "NCHW" else (2, 4, 4, 8))
+    assert not np.signbit(pull_back(dy)).any()
 
 
 @pytest.mark.parametrize("params", [{}, {"pool_type": "avg"}, {"pool_type": "lp", "p_value": 2}])

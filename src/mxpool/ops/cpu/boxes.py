@@ -108,12 +108,13 @@ def _cut(part: Box, count: int, most_blocks: int) -> Iterator[tuple[tuple[int, i
     blocks = part.blocks[1]
     # Cutting the channels breaks up contiguous reads, so do it only to give threads work.
     wanted = ceil_div(min(count, team.PARTS), _volume(part) // blocks)
-    cuts = [_evenly(*part.blocks, max(wanted, ceil_div(blocks, most_blocks)))]
+    cuts = [_evenly(part.blocks, max(wanted, ceil_div(blocks, most_blocks)))]
     for edges in part[:3]:
-        cuts.insert(-1, _evenly(*edges, ceil_div(count, math.prod(map(len, cuts)))))
+        cuts.insert(-1, _evenly(edges, ceil_div(count, math.prod(map(len, cuts)))))
     return itertools.product(*cuts)
 
 
-def _evenly(begin: int, end: int, count: int) -> list[tuple[int, int]]:
+def _evenly(edges: tuple[int, int], count: int) -> list[tuple[int, int]]:
+    begin, end = edges
     count = min(count, end - begin)
     return list(itertools.pairwise(begin + i * (end - begin) // count for i in range(count + 1)))

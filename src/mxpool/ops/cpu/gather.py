@@ -123,7 +123,7 @@ class Gather:
             "chunk_first": _int32(least * inner),
             "chunk_count": _int32(np.maximum.reduceat(count, starts)),
             "lane_first": _int32(outer(np.add, [lane_first * inner, channels])),
-            "lane_last": _int32(outer(np.add, [lane_last * inner, channels])),
+            "lane_end": _int32(outer(np.add, [lane_last * inner + 1, channels])),
         }
 
 

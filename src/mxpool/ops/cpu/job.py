@@ -69,9 +69,9 @@ class Job(NamedTuple):
     # Per chunk: the least first and the greatest count of its columns.
     chunk_first: Any = 0
     chunk_count: Any = 0
-    # Per target element of a row: its first and last taps, counted from its chunk's first.
+    # Per target element of a row: its first tap and one past its last, from its chunk's first.
     lane_first: Any = 0
-    lane_last: Any = 0
+    lane_end: Any = 0
     # What the reducer asked to have for each row and column; see Reducer.tags.
     source_row_tag: Any = 0
     source_column_tag: Any = 0

@@ -71,9 +71,8 @@ def _merged(work: Work, total: State, window: Value, piece: Value) -> tuple[Stat
     slots.put(kept, first + piece, total)
     complete = memory.count_off(memory.address(work.call, I64, WORD["arrivals"], window))
     complete = complete == pieces - 1
-    with v.builder().if_then(complete.only):
-        with cgutils.for_range(v.builder(), (pieces - 1).only) as loop:
-            later = slots.get(kept, first + Value(loop.index) + 1)
-            slots.put(kept, first, work.recipe.reducer.merge(slots.get(kept, first), later))
+    with cgutils.for_range(v.builder(), v.where(complete, pieces - 1, 0).only) as loop:
+        later = slots.get(kept, first + Value(loop.index) + 1)
+        slots.put(kept, first, work.recipe.reducer.merge(slots.get(kept, first), later))
     whole = v.either(complete, lambda: slots.get(kept, first), lambda: total)
     return whole, v.constant(0, I64), complete

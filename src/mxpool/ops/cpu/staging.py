@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -21,8 +21,6 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model, typeof_impl
 
 from .vector import I1, I64, Value, builder, emitting_to
-
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
 
 class Static:
@@ -102,29 +100,35 @@ def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...]
     return _typeof(_run(function, ir.IRBuilder(scrap.append_basic_block()), arguments, scrap.args))
 
 
-class staged(Generic[Arguments, Result]):
-    """Kernels call it as one of Numba's intrinsics, and other staged code as it is."""
+class _Staged:
+    """Kernels call it as one of Numba's intrinsics, and other staged code calls it as it is."""
 
-    def __init__(self, function: Callable[Arguments, Result]) -> None:
-        def define(_: Any, *arguments: types.Type) -> Any:
-            arguments = tuple(map(types.unliteral, arguments))
-            result = _result_type(function, arguments)
+    def __init__(self, function: Callable[..., Any], as_intrinsic: Any) -> None:
+        self.function, self.intrinsic = function, as_intrinsic
 
-            def emit(context: Any, to: ir.IRBuilder, _: Any, packed: list[ir.Value]) -> ir.Value:
-                values = [to.extract_value(packed[0], i) for i in range(len(arguments))]
-                tree = _run(function, to, arguments, values)
-                with emitting_to(to):
-                    return _pack(context, result, tree)
-
-            return result(types.StarArgTuple.from_types(arguments)), emit
-
-        define.__name__ = function.__name__
-        self._function, self.intrinsic = function, intrinsic(define)
-
-    def __call__(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
-        return self._function(*arguments, **named)
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
 
 
-typeof_impl.register(staged)(
-    lambda value, _: cpu_target.typing_context.resolve_value_type(value.intrinsic)
-)
+def _typeof_staged(value: _Staged, _: Any) -> types.Type:
+    return cpu_target.typing_context.resolve_value_type(value.intrinsic)
+
+
+typeof_impl.register(_Staged, _typeof_staged)
+
+
+def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+    def define(_: Any, *arguments: types.Type) -> Any:
+        arguments = tuple(map(types.unliteral, arguments))
+        result = _result_type(function, arguments)
+
+        def emit(context: Any, to: ir.IRBuilder, _: Any, packed: list[ir.Value]) -> ir.Value:
+            values = [to.extract_value(packed[0], i) for i in range(len(arguments))]
+            tree = _run(function, to, arguments, values)
+            with emitting_to(to):
+                return _pack(context, result, tree)
+
+        return result(types.StarArgTuple.from_types(arguments)), emit
+
+    define.__name__ = function.__name__
+    return _Staged(function, intrinsic(define))

@@ -26,10 +26,10 @@ Stretch = tuple[Value, Value]
 
 
 class LaneTaps(NamedTuple):
-    """Each lane's next tap and its last, as positions in a strip."""
+    """Each lane's next tap, as a position in a strip, and the position that its taps lie below."""
 
     next: Value
-    last: Value
+    end: Value
 
 
 class Chunk(NamedTuple):
@@ -51,7 +51,7 @@ def chunk_at(work: Work, rows: Rows, index: Value) -> Chunk:
     column = index * job.chunk
     lanes = Along(v.minimum(column + job.chunk, job.target_row))
     first, taps = (work.table(name, index).to(I64) for name in ("chunk_first", "chunk_count"))
-    ends = (work.table(x, column, recipe.lanes) for x in ("lane_first", "lane_last"))
+    ends = (work.table(x, column, recipe.lanes) for x in ("lane_first", "lane_end"))
     taps_of_lanes = LaneTaps(*(each.to(recipe.index) for each in ends))
     return Chunk(column, lanes, first, where(rows.taps > 0, taps, 0), taps_of_lanes)
 
@@ -62,7 +62,7 @@ def after_batch(work: Work, chunk: Chunk) -> Chunk:
     return chunk._replace(
         first=chunk.first + distance,
         taps=chunk.taps - work.batch,
-        taps_of_lanes=taps._replace(last=taps.last - distance),
+        taps_of_lanes=taps._replace(end=taps.end - distance),
     )
 
 
@@ -78,7 +78,7 @@ def picked(work: Work, state: State | None, anchor: State, strip: Strip, taps: L
     term = reducer.term(sample, anchor)
     if state is None:  # a maximum, which ignores its state in lanes that have no taps
         return term
-    return select(taps.next <= taps.last, reducer.merge(state, term), state)
+    return select(taps.next < taps.end, reducer.merge(state, term), state)
 
 
 @staged

@@ -15,12 +15,13 @@ from .staging import staged
 from .strips import Chunk, Strip
 from .vector import Value
 
-Step = Callable[[State | None, Any], State]
+Step = Callable[[State | None, Any], Any]
 
 
 def _fold(step: Step, state: State | None, items: list[Any], count: Value, done: int = 0) -> State:
     """``state = step(state, item)`` for the first `count` items, which must be at least one."""
-    after, done = step(state, items[done]), done + 1
+    after: State = step(state, items[done])
+    done += 1
     if done == len(items):
         return after
     return v.either(
@@ -48,7 +49,7 @@ def take_all(
     taps = _sequence(work, columns.first, lambda _, column: column + work.column_step)
 
     def take_row(state: State | None, at: Rows) -> State:
-        def take(state: State | None, column: Value) -> State:
+        def take(state: State | None, column: Value) -> Any:
             return steps.take(work, state, anchor, pack, at.row, column, lanes)
 
         return _fold(take, state, taps, columns.taps)
@@ -73,7 +74,7 @@ def pick_all(work: Work, anchor: State, pack: Pack, window: Rows, chunk: Chunk) 
         return _fold(pick, state, taps, chunk.taps)
 
     def stacked(column: Value) -> State:
-        def stack(sample: State | None, at: Rows) -> State:
+        def stack(sample: State | None, at: Rows) -> Any:
             if sample is None:
                 return steps.read_column(work, pack, at, column, sources)
             return steps.stack_column(work, sample, pack, at, column, sources)
