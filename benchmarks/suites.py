@@ -23,8 +23,10 @@ def _variants(shape: tuple[int, ...], params: dict[str, Any], **more: Any) -> It
 def zoo(_: int) -> Iterator[Case]:
     """The pooling layers of the Gluon and GluonCV model zoos, at batch 1 and 16."""
     for layer in json.loads((Path(__file__).parent / "zoo_layers.json").read_text()):
+        # Tuples, as the zoos' blocks pass them.
+        params = {k: tuple(x) if isinstance(x, list) else x for k, x in layer["params"].items()}
         for batch in (1, 16):
-            yield from _variants((batch, *layer["shape"]), layer["params"])
+            yield from _variants((batch, *layer["shape"]), params)
 
 
 def kinds(_: int) -> Iterator[Case]:

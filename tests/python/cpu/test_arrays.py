@@ -27,6 +27,16 @@ def test_other_dtypes_match_the_reference(problem):
     check_passes(problem, Fenced())
 
 
+def test_other_dtypes_in_adaptive_windows():
+    """These reach every conversion and mask, with a quarter of the kernels to compile."""
+    dtypes = ["float64", "float16", "bfloat16", *INTEGERS]
+    for each in filter(
+        None, (draw_problem(random.Random(n), dtypes, ["max", "avg"]) for n in range(1500))
+    ):
+        if "kernel" not in each.params:
+            check_passes(each, Fenced())
+
+
 def test_a_few_long_planes():
     """Idle members take bands of a plane, and rows outgrow the line that they are stacked in."""
     draws = (

@@ -16,11 +16,12 @@ def test_narrower_vectors():
     if "+avx2" not in get_host_cpu_features():
         pytest.skip("the other tests already run at the narrowest width")
     suites = [Path(__file__).with_name(f"test_{name}.py") for name in ("arrays", "precision")]
+    chosen = [*suites, "-k", "not test_other_dtypes_match_the_reference"]  # which compiles longest
     runs = []
     for name, target in TARGETS.items():
         assert f" {name}\n" in python("-m", "mxpool", "info", **target)
         runs.append(
-            start("-m", "pytest", "-q", "-pno:cacheprovider", *suites, OMP_NUM_THREADS=1, **target)
+            start("-m", "pytest", "-q", "-pno:cacheprovider", *chosen, OMP_NUM_THREADS=1, **target)
         )
     for run in runs:
         assert " passed" in finish(run)

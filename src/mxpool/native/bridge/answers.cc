@@ -124,8 +124,9 @@ std::string to_text(const mxnet::ShapeVector& shapes, const std::vector<int>& dt
   std::string text = text_of(shapes);
   append(text += ';', dtypes);
   const bool on_cpu = context.dev_mask() == mshadow::cpu::kDevMask;
-  text += on_cpu ? ";cpu;" : (';' + std::to_string(context.dev_id) + ';').c_str();
-  if (const char* backend = std::getenv("MXPOOL_BACKEND")) text += backend;
+  const char* backend = std::getenv("MXPOOL_BACKEND");
+  (text += ';') += on_cpu ? "cpu" : std::to_string(context.dev_id);
+  (text += ';') += backend ? backend : "";
   return text;
 }
 

@@ -7,6 +7,7 @@ the work. No target is ever shared between boxes, so results do not depend on th
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from . import pieces, slots, strips, unrolled
@@ -200,9 +201,17 @@ def along_windows(recipe: Recipe) -> Kernel:
     return kernel
 
 
-def strategies(recipe: Recipe) -> tuple[Callable[[Recipe], Kernel], ...]:
-    """The kernels that between them serve a recipe at every size and in every format."""
+def strategies(recipe: Recipe) -> dict[Callable[[Recipe], Kernel], Recipe]:
+    """The kernels that between them serve a recipe at every size and in every format.
+
+    Each comes with as much of the recipe as it depends on, so that recipes can share it.
+    """
     if recipe.side:
-        return across_channels, along_rows
-    short = across_stacked_columns if recipe.overlapping else across_channels
-    return short, across_channels_long, along_rows, along_windows
+        return {across_channels: recipe, along_rows: recipe}
+    plain = replace(recipe, overlapping=False)
+    return {
+        across_stacked_columns if recipe.overlapping else across_channels: recipe,
+        across_channels_long: plain,
+        along_rows: plain if plain.stacks else recipe,
+        along_windows: plain,
+    }

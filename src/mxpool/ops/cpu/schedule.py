@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from fractions import Fraction
 from functools import cache
 
@@ -9,12 +10,13 @@ from ..geometry import Geometry
 from ..launch import Launch
 from ..plan import Pass, Plan
 from ..windows import ceil_div
-from . import boxes, kernels, pieces, team
+from . import boxes, pieces, team
 from .boxes import Extents, Packing
 from .compiler import native
 from .gather import Gather
 from .isa import target
 from .job import Job
+from .kernels import Kernel, strategies
 from .site import Recipe
 from .slots import most_blocks
 from .strategy import Strategy, choose
@@ -28,9 +30,18 @@ _STREAM_BYTES = 2**23
 
 
 @cache
-def _compiled(recipe: Recipe) -> dict[str, int]:
+def _address(make: Callable[[Recipe], Kernel], recipe: Recipe) -> int:
+    return native(make(recipe), recipe)
+
+
+@cache
+def _compiled(recipes: tuple[Recipe, ...]) -> dict[tuple[Recipe, str], int]:
     """Every strategy at once, so that no later size or format has to wait for the compiler."""
-    return {make.__name__: native(make(recipe), recipe) for make in kernels.strategies(recipe)}
+    return {
+        (recipe, make.__name__): _address(make, needed)
+        for recipe in recipes
+        for make, needed in strategies(recipe).items()
+    }
 
 
 class Schedule:
@@ -68,7 +79,7 @@ class Schedule:
         target_plane, outermost = gather.rows * target_row, gather.taps[0]
         band_inputs = band.targets if gather.backward else band.sources
         job = Job(
-            {each: _compiled(each) for each in gather.recipes}[gather.recipe][strategy.name],
+            _compiled(gather.recipes)[gather.recipe, strategy.name],
             len(tables["box"]),
             planes=planes,
             channels=channels,
