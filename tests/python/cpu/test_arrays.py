@@ -50,7 +50,9 @@ def test_a_few_long_planes():
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 301, 997), (2, 3, 211, 307), (1, 97, 89, 20), (2, 97, 89, 130)], ids=str
+    "shape",
+    [(1, 1, 301, 997), (2, 3, 211, 307), (1, 251, 199, 4), (1, 97, 89, 20), (2, 97, 89, 130)],
+    ids=str,
 )
 @pytest.mark.parametrize("params", [{"pool_type": "avg"}, {"return_indices": True}], ids=str)
 @pytest.mark.parametrize("seed", [1, 3])  # the second has NaN and -inf

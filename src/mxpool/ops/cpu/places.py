@@ -42,6 +42,7 @@ class Pack(NamedTuple):
     source: Side
     target: Side
     key_shift: Value
+    banded: Value
 
 
 class Rows(NamedTuple):
@@ -96,6 +97,7 @@ def _first_pack(work: Work, box: Box) -> Pack:
         side(job.source_plane, job.band_source),
         side(job.target_plane, job.band_target)._replace(room=room),
         (band * job.band_key).to(work.recipe.index),
+        box.banded > 0,
     )
 
 

@@ -76,6 +76,9 @@ class Reducer:
     def write(self, target: Site, state: State) -> None:
         target.put(state[0])
 
+    def with_keys_shifted(self, state: State, shift: Value) -> State:
+        return state
+
     def column(self, source: Site, target_row: Value) -> State:
         """As `read`, for a sample that is first stacked with the others of its column."""
         return self.read(source)
@@ -171,6 +174,9 @@ class ArgMax(Max):
         key = where(state[0] == -math.inf, target.tag(), state[1])
         key = key + target.key_shift
         target.store("argmax", where(_has_no_taps(target), -1, key), self.argmax_dtype)
+
+    def with_keys_shifted(self, state: State, shift: Value) -> State:
+        return state[0], state[1] + shift
 
 
 def select(condition: Value, a: State, b: State) -> State:

@@ -64,14 +64,13 @@ class Schedule:
         columns = ceil_div(gather.columns.targets, strategy.pixels)
         extents = Extents(planes, gather.rows, columns, ceil_div(channels, lanes))
         packing, band = self._pack(extents, strategy)
-        microseconds = self._microseconds(strategy, extents, packing)
-
-        blocks, count = ceil_div(extents.vectors, packing.width), 1
-        if strategy.has_totals and gather.is_one_window:
-            count = pieces.count(packing.packs, planes * blocks, gather.traffic)
-        if count > 1:
-            tables |= pieces.tables(gather.columns.sources, count)
-            packing = boxes.without_bands(extents._replace(columns=count))
+        count = 1
+        if strategy.has_totals and (cut := pieces.cut(gather, extents)):
+            packing, band, tables = cut.packing, cut.band, tables | cut.tables
+            count = len(tables["column_first"])
+        microseconds = self._microseconds(
+            strategy, extents._replace(columns=columns * count), packing
+        )
         tables["box"] = boxes.table(packing, team.boxes_for(microseconds), most_blocks(lanes))
 
         source_row, target_row = gather.columns.sources * inner, gather.columns.targets * inner
@@ -83,7 +82,7 @@ class Schedule:
             len(tables["box"]),
             planes=planes,
             channels=channels,
-            blocks=blocks,
+            blocks=ceil_div(extents.vectors, packing.width),
             block_channels=packing.width * lanes,
             member_channels=lanes if packing.width > 1 else 0,
             band_source=band.sources * source_plane // outermost.sources,
