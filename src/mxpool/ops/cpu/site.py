@@ -181,7 +181,7 @@ class Site:
     def prefetch(self) -> None:
         """Start to fetch the sources that this site will move on to, unless they are cached."""
         ahead = self.work.job.ahead
-        with v.builder().if_then((ahead > 0).only, likely=False):
+        with v.builder().if_then((ahead > 0).only, likely=True):
             memory.prefetch(
                 replace(self, offset=v.opaque(self.offset + ahead))._pointer("source", "")
             )

@@ -95,7 +95,7 @@ def _chunked(gather: Gather, inner: int) -> Iterator[Strategy]:
             )
             reads = chunks * ceil_div(columns, batch)
             stacked = ceil_div(sources * inner, recipe.lanes) if strip == LINE else reads * strip
-            cost = stacked * per_vector + reads * 4 + chunks * picks
+            cost = stacked * per_vector + chunks * picks + (0 if recipe.side else reads * 4)
             yield Strategy("along_rows", cost, batch, pixels, strip)
 
 
