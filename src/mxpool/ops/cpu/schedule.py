@@ -126,6 +126,8 @@ class Schedule:
 
     def _ahead(self, job: Job, strategy: Strategy) -> int:
         """To the next batch or target row, unless that is so far that it would leave L1."""
+        if strategy.name == "along_windows" and self.gather.row_taps == 1:
+            return 0  # plain sequential streams, which the hardware follows better alone
         if strategy.name == "across_channels_long":
             advance: int = job.batch * job.channels
         else:
