@@ -75,7 +75,16 @@ def test_a_fork_while_another_thread_compiles(tmp_path):
     source = """
         import threading
         from numba.core import event
-        compiling = threading.Event()
+        from mxpool.ops import threads
+        compiling, forked, lock = threading.Event(), threading.Event(), threads.planning
+        class Planning:  # keeps the thread out of MXNet's engine, which a fork must not overlap
+            def __enter__(self):
+                lock.acquire()
+            def __exit__(self, *_):
+                lock.release()
+                if compiling.is_set() and threading.current_thread() is thread:
+                    forked.wait()
+        threads.planning = Planning()
         class Listener(event.Listener):
             on_start = on_end = lambda self, _: compiling.set()
         event.register("numba:run_pass", Listener())
@@ -88,6 +97,7 @@ def test_a_fork_while_another_thread_compiles(tmp_path):
             import signal
             signal.alarm(60)
             os._exit(0 if total("float64") == 4 else 1)
+        forked.set()
         print(os.waitpid(child, 0)[1])
         thread.join()
     """
