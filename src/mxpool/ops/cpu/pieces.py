@@ -40,8 +40,10 @@ class Pieces(NamedTuple):
 
 def cut(gather: Gather, extents: Extents) -> Pieces | None:
     """If it pays. The pieces depend on the shape alone, and so the sums do too."""
+    if not gather.is_one_window:
+        return None
     whole, members = boxes.without_bands(extents), target().members
-    if not gather.is_one_window or whole.packs >= _MANY_PACKS:
+    if whole.packs >= _MANY_PACKS:
         return None
     banded = boxes.is_wasteful(whole, extents) and 2 * extents.planes * extents.vectors <= PIECES
     windows = extents.planes * (extents.vectors if banded else whole.parts[0].blocks[1])

@@ -123,7 +123,7 @@ class Max(Reducer):
         return (number - math.inf,)
 
     def extend(self, state: State, later: State) -> State:
-        # Only the maximum waits for the state. A comparison of it would take three times as long.
+        # Only the maximum waits for the state. A comparison of it would lengthen that chain.
         return (where(later[0].is_number(), v.maximum(later[0], state[0]), later[0]),)
 
     def write(self, target: Site, state: State) -> None:

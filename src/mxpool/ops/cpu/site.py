@@ -108,7 +108,7 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class _JobInMemory:
-    """Loads a field where it is used. Passing them all to every step would double the compile."""
+    """Loads a field where it is used. Passing them all to every step would slow the compile."""
 
     start: Value
 
