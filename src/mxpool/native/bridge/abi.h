@@ -5,6 +5,9 @@
 // nnvm::NodeAttrs, nnvm::Node, Op::set_attr or Op::GetAttr instead is a segfault.
 #pragma once
 
+// First, or mshadow defines CHECK in its place, as a call to abort().
+#include <dmlc/logging.h>
+//
 #include <mxnet/c_api.h>
 #include <mxnet/imperative.h>
 #include <mxnet/ndarray.h>
@@ -13,6 +16,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
@@ -130,6 +134,12 @@ extern void* threaded_var_vtable[] asm("_ZTVN5mxnet6engine11ThreadedVarE");
 extern void* convolution_selector_vtable[] asm("_ZTVN5mxnet2op20SgMKLDNNConvSelectorE");
 bool select_convolution(void* selector, const Node&, const void* inferred) asm("_ZN5mxnet2op20SgMKLDNNConvSelector6SelectERKN4nnvm4NodeERKSt10shared_ptrINS0_8NodeAttrEE");
 bool select_follower(void* selector, const Node& node, const Node& next) asm("_ZN5mxnet2op20SgMKLDNNConvSelector12SelectOutputERKN4nnvm4NodeES5_");
+extern void* dense_selector_vtable[] asm("_ZTVN5mxnet2op18SgMKLDNNFCSelectorE");
+bool select_dense_follower(void* selector, const Node& node, const Node& next) asm("_ZN5mxnet2op18SgMKLDNNFCSelector12SelectOutputERKN4nnvm4NodeES5_");
+extern void* per_device_engine_vtable[] asm("_ZTVN5mxnet6engine23ThreadedEnginePerDeviceE");
+extern void* pooled_engine_vtable[] asm("_ZTVN5mxnet6engine20ThreadedEnginePooledE");
+void push_sync(void* engine, void* function, mxnet::Context, const void* reads, const void* writes, mxnet::FnProperty, int priority, const char* name)
+    asm("_ZN5mxnet6engine14ThreadedEngine8PushSyncESt8functionIFvNS_10RunContextEEENS_7ContextERKSt6vectorIPNS0_3VarESaIS9_EESD_NS_10FnPropertyEiPKc");
 extern void* cpu_storage_vtable[] asm("_ZTVN5mxnet7storage19NaiveStorageManagerINS0_16CPUDeviceStorageEEE");
 void free_on_cpu(void* manager, mxnet::Storage::Handle) asm("_ZN5mxnet7storage19NaiveStorageManagerINS0_16CPUDeviceStorageEE4FreeENS_7Storage6HandleE");
 // clang-format on
@@ -147,6 +157,13 @@ bool override_entry(void** entry, Method* own) {
   if (mprotect(page_of(entry), 1, PROT_READ | PROT_WRITE) != 0) return false;
   *entry = reinterpret_cast<void*>(own);
   return true;
+}
+
+template <class Method>
+bool override_method(void** vtable, Method* stock, Method* own) {
+  constexpr int kMostMethods = 32;
+  void** const entry = std::find(vtable, vtable + kMostMethods, reinterpret_cast<void*>(stock));
+  return entry != vtable + kMostMethods && override_entry(entry, own);
 }
 
 // Whether the work that this thread is running may write to an array that it reads. The engine
