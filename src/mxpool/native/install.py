@@ -19,6 +19,7 @@ def install(mxnet_was_in_use: bool) -> None:
         mx.nd.waitall()  # the engine reads the tables that are about to change
         _forget_compiled_graphs()
     mx.base.register_error("InterruptedError", answers.interruption)
+    mx.base._LIB.MXNDArrayToDLPack = bridge.mxpool_to_dlpack
     thread_pool.install()
     bridge.mxpool_install.restype = ctypes.c_void_p
     for operator in answers.OPERATORS.values():

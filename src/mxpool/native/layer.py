@@ -57,7 +57,7 @@ class Layer(ABC, Generic[P]):
 
     @abstractmethod
     def shapes(self, params: P, known: Mapping[str, Shape]) -> Mapping[str, Shape]:
-        """The shapes that follow from the inputs of known rank, which include the first."""
+        """The shapes that follow from the arrays of known rank, which include the first input."""
 
     @abstractmethod
     def passes(self, params: P, shapes: Mapping[str, Shape], dtype: DType) -> Passes: ...

@@ -35,17 +35,21 @@ def _merged(name: str, given: Shape, needed: Shape) -> Shape:
 
 
 def _all_shapes(layer: Layer[Any], params: Any, known: Mapping[str, Shape]) -> dict[str, Shape]:
-    needed = layer.shapes(params, known)
-    merged = {name: _merged(name, known[name], needed.get(name, known[name])) for name in known}
-    return {**needed, **merged}
+    """Applies the layer's rules until they tell nothing more."""
+    shapes, before = dict(known), None
+    while shapes != before:
+        before = dict(shapes)
+        for name, needed in layer.shapes(params, before).items():
+            shapes[name] = _merged(name, shapes.get(name, needed), needed)
+    return shapes
 
 
 def shapes(layer: Layer[Any], attributes: Attributes, context: str) -> Reply:
-    """The context has the inputs' shapes, and then whether the rank of each is known."""
+    """The context has the inputs' and outputs' shapes, and then whether the rank of each is known."""
     params = layer.params.parse(attributes)
     node, (given, ranked) = layer.signature(params), context.split(";")
-    inputs = zip(node.inputs, read_shapes(given), ranked, strict=True)
-    result = _all_shapes(layer, params, {name: shape for name, shape, has in inputs if has == "1"})
+    arrays = zip(node.inputs + node.outputs, read_shapes(given), ranked, strict=False)
+    result = _all_shapes(layer, params, {name: shape for name, shape, has in arrays if has == "1"})
     yield len(node.inputs + node.outputs)
     for name in node.inputs + node.outputs:
         yield from counted(result[name])

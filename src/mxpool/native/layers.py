@@ -45,7 +45,16 @@ def _check_float(dtype: DType) -> None:
         )
 
 
-def _epilogue_shapes(output: Shape) -> dict[str, Shape]:
+def _best_known(shape: Shape, known: Mapping[str, Shape], *names: str) -> Shape:
+    """`shape`, with its unknown lengths taken from arrays that must have the same."""
+    for other in (known.get(name, shape) for name in names):
+        if len(other) == len(shape):
+            shape = tuple(b if a == UNKNOWN else a for a, b in zip(shape, other, strict=True))
+    return shape
+
+
+def _epilogue_shapes(output: Shape, known: Mapping[str, Shape]) -> dict[str, Shape]:
+    output = _best_known(output, known, "output", "residual")
     shapes = dict.fromkeys(("output", "residual", "convolved"), output)
     return shapes | dict.fromkeys(_STATISTICS, output[-1:]) | {"moments": (p.MOMENTS, output[-1])}
 
@@ -66,8 +75,10 @@ class Convolution(Layer[p.Convolution]):
         return Signature(inputs, saved=inputs, stand_in=stand_in)  # as stock's GPU code takes them
 
     def shapes(self, params: p.Convolution, known: Mapping[str, Shape]) -> Mapping[str, Shape]:
+        params.check_channels(known["data"], known.get("weight", ()))
         filters = {"weight": params.weight_shape(known["data"]), "bias": (params.num_filter,)}
-        return filters | _epilogue_shapes(params.output_shape(known["data"]))
+        results = _epilogue_shapes(params.output_shape(known["data"]), known)
+        return filters | results | {"data": params.data_shape(known["data"], results["output"])}
 
     def passes(self, params: p.Convolution, shapes: Mapping[str, Shape], dtype: DType) -> Passes:
         from ..ops.layers.convolution import Convolver
@@ -130,7 +141,8 @@ class FusedBatchNorm(Layer[p.Epilogue]):
     def shapes(self, params: p.Epilogue, known: Mapping[str, Shape]) -> Mapping[str, Shape]:
         if len(known["data"]) < 2:
             raise PoolingError(f"data has shape {known['data']}, but must have at least 2 axes")
-        return _epilogue_shapes(known["data"])
+        results = _epilogue_shapes(known["data"], known)
+        return results | {"data": results["output"]}
 
     def passes(self, params: p.Epilogue, shapes: Mapping[str, Shape], dtype: DType) -> Passes:
         from ..ops.cpu.sweep import Matrix
@@ -170,8 +182,12 @@ class ConcatChannels(Layer[_Concat]):
     def shapes(self, params: _Concat, known: Mapping[str, Shape]) -> Mapping[str, Shape]:
         if not all(known.values()):
             raise PoolingError("an array has no axes, so it has no last one")
-        positions = known["arg0"][:-1]
-        channels = [known.get(name, (UNKNOWN,))[-1] for name in self.signature(params).inputs]
+        names = self.signature(params).inputs
+        positions = _best_known(known["arg0"], known, *names, "output")[:-1]
+        channels = [known.get(name, (UNKNOWN,))[-1] for name in names]
+        if channels.count(UNKNOWN) == 1 and known.get("output", (UNKNOWN,))[-1] != UNKNOWN:
+            others = sum(count for count in channels if count != UNKNOWN)
+            channels[channels.index(UNKNOWN)] = known["output"][-1] - others
         total = UNKNOWN if UNKNOWN in channels else sum(channels)
         shapes = {f"arg{index}": (*positions, count) for index, count in enumerate(channels)}
         return shapes | {"output": (*positions, total)}
@@ -221,7 +237,8 @@ class MoveChannels(Layer[_Move]):
         if len(shape := known["data"]) < 3:
             raise PoolingError(f"data has shape {shape}, but must have at least 3 axes")
         cut = 2 if params.to == "last" else -1
-        return {"output": (shape[0], *shape[cut:], *shape[1:cut])}
+        moved = _best_known((shape[0], *shape[cut:], *shape[1:cut]), known, "output")
+        return {"output": moved, "data": (moved[0], *moved[1 - cut :], *moved[1 : 1 - cut])}
 
     def passes(self, params: _Move, shapes: Mapping[str, Shape], dtype: DType) -> Passes:
         from ..ops.cpu.copies import transpose

@@ -214,3 +214,44 @@ def test_narrower_vectors(name, features, onednn):
     chosen = "gradients_are_added or winograd or around_vectors or (move_channels and float32)"
     settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "DNNL_MAX_CPU_ISA": onednn}
     assert "9 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)
+
+
+def _convolution(op, x, **params):
+    return op(x, kernel=(3, 3), num_filter=4, layout="NHWC", **params)
+
+
+#: Each gives (2, 5, 7, 4). The shape that its data is declared with, and what that must become.
+BACKWARDS = {
+    "convolution": (lambda x: _convolution(mx.sym.Convolution, x), (0, 0, 0, 3), (2, 7, 9, 3)),
+    "strided": (
+        lambda x: _convolution(mx.sym.Convolution, x, stride=(2, 1)),
+        (0, 12, 0, 3),
+        (2, 12, 9, 3),
+    ),
+    "deconvolution": (
+        lambda x: _convolution(mx.sym.Deconvolution, x, stride=(2, 2)),
+        (0, 0, 0, 3),
+        (2, 2, 3, 3),
+    ),
+    "norm": (lambda x: mx.sym.contrib.FusedBatchNorm(x), (0, 5, 0, 0), (2, 5, 7, 4)),
+    "concat": (
+        lambda x: mx.sym.contrib.ConcatChannels(x, mx.sym.zeros((0, 0, 0, 3)), num_args=2),
+        (0, 0, 7, 0),
+        (2, 5, 7, 1),
+    ),
+    "to last": (lambda x: mx.sym.contrib.MoveChannels(x, to="last"), (0, 4, 0, 0), (2, 4, 5, 7)),
+    "to first": (lambda x: mx.sym.contrib.MoveChannels(x, to="first"), (2, 0, 0, 0), (2, 7, 4, 5)),
+}
+
+
+@pytest.mark.parametrize("case", BACKWARDS)
+def test_shapes_are_inferred_from_the_output_too(case):
+    layer, declared, expected = BACKWARDS[case]
+    graph = layer(mx.sym.var("x", shape=declared)) + mx.sym.zeros((2, 5, 7, 4))
+    assert graph.infer_shape()[0][0] == expected
+
+
+def test_channels_first_data_is_named_as_the_cause():
+    x, weight = mx.nd.ones((1, 3, 8, 8)), mx.nd.ones((4, 3, 3, 3))
+    with pytest.raises(mx.MXNetError, match=r"layout=NHWC its last axis .* looks like NCHW"):
+        _convolution(mx.nd.Convolution, x, weight=weight, no_bias=True)

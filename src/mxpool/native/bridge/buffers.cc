@@ -110,7 +110,8 @@ void* Buffers::write(const NDArray& array, bool add, bool aliased) {
   if (!aliased) {
     if (has_foreign_format(array)) make_storage_plain(array);
     if (add && fits(array)) return pointer_to(array);
-    if (!add && (fits(array) || !array.IsView())) {  // a view cannot have a format of its own
+    // A view, or memory that is not MXNet's, cannot have a format of its own.
+    if (!add && (fits(array) || !(array.IsView() || array.ptr_->static_data))) {
       const_cast<NDArray&>(array).InvalidateMKLDNNData();
       allocate_result(array);
       void* data = adopt_format(array);

@@ -86,11 +86,9 @@ Pass pass_for(const Computation& self, const State& state, const Requests& reque
 }
 
 void compute_on_cpu(const Computation& self, const mxnet::OpStatePtr& handle,
-                    const mxnet::OpContext& context, const Arrays& inputs, const Requests& requests,
+                    const mxnet::OpContext&, const Arrays& inputs, const Requests& requests,
                     const Arrays& outputs) {
-  State& state = handle.get_state<State>();
-  compute(self, state, inputs, requests, outputs);
-  if (state.eager) context.async_on_complete();  // frees the arguments
+  compute(self, handle.get_state<State>(), inputs, requests, outputs);
 }
 
 void compute_on_cpu_blobs(const Computation& self, const mxnet::OpStatePtr& handle,

@@ -12,12 +12,13 @@ std::shared_ptr<const Description> Operator::describe(const NodeAttrs& attrs) co
 }
 
 bool dispatch_dense(int device, DispatchMode* mode, Ints* in, Ints* out) {
-  std::replace(in->begin(), in->end(), -1, static_cast<int>(mxnet::kDefaultStorage));
-  std::fill(out->begin(), out->end(), mxnet::kDefaultStorage);
-  const auto dense = [](int storage) { return storage == mxnet::kDefaultStorage; };
-  *mode = !std::all_of(in->begin(), in->end(), dense) ? DispatchMode::kFComputeFallback
-          : device == mshadow::cpu::kDevMask          ? DispatchMode::kFComputeEx
-                                                      : DispatchMode::kFCompute;
+  *mode = device == mshadow::cpu::kDevMask ? DispatchMode::kFComputeEx : DispatchMode::kFCompute;
+  for (Ints* storages : {in, out}) {
+    for (int& storage : *storages) {
+      if (storage == mxnet::kUndefinedStorage) storage = mxnet::kDefaultStorage;
+      if (storage != mxnet::kDefaultStorage) *mode = DispatchMode::kFComputeFallback;
+    }
+  }
   return true;
 }
 
@@ -36,17 +37,28 @@ nnvm::ObjectPtr not_quantized(const NodeAttrs& attrs) {
 
 namespace {
 
-// Waking an engine thread takes longer than a brief plan does. The engine runs an "asynchronous"
-// operator on the caller's thread if its inputs are ready, and queues it as usual if they are not.
-// MXNet asks for a call's kind just after making its state; a gradient's kind goes by its name.
+// Waking an engine thread takes longer than a brief plan does. The engine runs "asynchronous" work
+// on the caller's thread if its inputs are ready, and queues it as usual if they are not. An
+// operator that declares itself so must report its own end, which frees a closure that MXNet goes
+// on to use. So it is declared synchronous, and only its push is relabelled.
+// MXNet asks for a call's kind just after making its state, and just before pushing it. A
+// gradient's kind goes by its name.
 thread_local bool last_state_is_eager = false;
+thread_local const char* next_eager_push = nullptr;
 const std::string kEagerPrefix = "mxpool eager ";
 
 mxnet::ExecType execution_kind(const Computation& self, const NodeAttrs& attrs) {
   const std::string& name = attrs.name;
   const bool eager = self.pass == kTrain ? is_imperative(attrs) && last_state_is_eager
                                          : name.compare(0, kEagerPrefix.size(), kEagerPrefix) == 0;
-  return eager ? mxnet::ExecType::kAsync : mxnet::ExecType::kSync;
+  next_eager_push = eager ? attrs.op->name.c_str() : nullptr;
+  return mxnet::ExecType::kSync;
+}
+
+void push_eagerly(void* engine, void* function, mxnet::Context context, const void* reads,
+                  const void* writes, mxnet::FnProperty property, int priority, const char* name) {
+  if (name && name == std::exchange(next_eager_push, nullptr)) property = mxnet::FnProperty::kAsync;
+  push_sync(engine, function, context, reads, writes, property, priority, name);
 }
 
 void parse(const Operator& op, NodeAttrs* attrs) {
@@ -175,6 +187,8 @@ MXPOOL_EXPORT const mxpool::Operator* mxpool_install(mxpool::Oracle python, cons
                                                      int inputs, const char* const* arguments) {
   using namespace mxpool;
   oracle = python;
+  override_method(per_device_engine_vtable, push_sync, push_eagerly);
+  override_method(pooled_engine_vtable, push_sync, push_eagerly);
   static std::map<std::string, const Operator*> installed;
   if (installed.count(name)) return installed[name];  // our own hooks would pass for stock's
   Operator& op =

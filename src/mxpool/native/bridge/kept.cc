@@ -19,6 +19,7 @@ constexpr size_t kMaxEntries = 4;  // per weight, for a layer that is shared or 
 struct Shelf {
   std::shared_ptr<mxnet::Storage> allocator;
   std::vector<std::shared_ptr<Kept::Entry>> entries;  // oldest first
+  int exports = 0;  // live DLPack tensors, through which anyone may write
 
   void operator()(mxnet::Storage*) {}
 };
@@ -82,11 +83,33 @@ Kept::Kept(const Routine& routine, const Arrays& inputs, Buffers& buffers)
 void Kept::publish() const {
   if (!stale_ || !is_versioned(weight_)) return;
   const std::lock_guard<std::mutex> lock(shelves);
+  if (shelf_of(weight_).exports > 0) return;
   auto& entries = shelf_of(weight_).entries;
   const auto is_old = [&](const auto& entry) { return entry->version != entry_->version; };
   entries.erase(std::remove_if(entries.begin(), entries.end(), is_old), entries.end());
   if (entries.size() == kMaxEntries) entries.erase(entries.begin());
   entries.push_back(entry_);
+}
+
+// MXNDArrayToDLPack, which also keeps anything from being stored with the array while it is out.
+MXPOOL_EXPORT int mxpool_to_dlpack(const NDArray* array, DLManagedTensor** result) {
+  struct Export {
+    DLManagedTensor original;
+    NDArray array;
+  };
+  if (MXNDArrayToDLPack(const_cast<NDArray*>(array), reinterpret_cast<void**>(result))) return -1;
+  (*result)->manager_ctx = new Export{**result, *array};
+  (*result)->deleter = [](DLManagedTensor* tensor) {
+    const std::unique_ptr<Export> ended(static_cast<Export*>(tensor->manager_ctx));
+    *tensor = ended->original;
+    tensor->deleter(tensor);
+    const std::lock_guard<std::mutex> lock(shelves);
+    --shelf_of(ended->array).exports;
+  };
+  const std::lock_guard<std::mutex> lock(shelves);
+  ++shelf_of(*array).exports;
+  shelf_of(*array).entries.clear();
+  return 0;
 }
 
 }  // namespace mxpool

@@ -63,8 +63,10 @@ bool assign(const List& all, List* in, List* out) {
 
 bool infer_shape(const Layer& layer, const NodeAttrs& attrs, ShapeVector* in, ShapeVector* out) {
   if (!mxnet::ndim_is_known(in->front())) return false;
-  std::string known = to_text(*in) + ';';
-  for (const auto& shape : *in) known += mxnet::ndim_is_known(shape) ? '1' : '0';
+  ShapeVector all = *in;
+  all.insert(all.end(), out->begin(), out->end());
+  std::string known = to_text(all) + ';';
+  for (const auto& shape : all) known += mxnet::ndim_is_known(shape) ? '1' : '0';
   return assign<ShapeVector>(*ask<AllShapes>(layer.name, attrs.dict, known), in, out);
 }
 

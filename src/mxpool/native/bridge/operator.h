@@ -49,7 +49,7 @@ struct State {
   std::string use;  // its shapes, dtypes and device, as Python is told them
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<const Plan> second_order;  // planned when a backward pass is recorded
-  bool eager;     // whether its passes are declared asynchronous, and so must report their end
+  bool eager;                                // whether its passes may run on the caller's thread
   Format format;  // of the last forward pass, which the argmax is stored in
   std::thread::id caller = std::this_thread::get_id();
 };

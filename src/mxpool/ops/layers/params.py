@@ -154,6 +154,27 @@ class Convolution(Parameters):
         last = self.weight_order.channels_last
         return (outer, *self.kernel, inner) if last else (outer, inner, *self.kernel)
 
+    def check_channels(self, data: Shape, weight: Shape) -> None:
+        """The usual cause of a mismatch is channels-first data, so say that."""
+        if len(weight) != len(data):
+            return
+        taken = weight[0] if self.transposed else weight[self.weight_order.channel_axis]
+        channels = taken if self.transposed else taken * self.num_group
+        if UNKNOWN not in (taken, data[-1]) and data[-1] != channels:
+            hint = f"; it looks like {Layout(self.rank)}, so transpose it" * (data[1] == channels)
+            raise PoolingError(
+                f"data has shape {data}, but with layout={self.layout} its last axis must be the "
+                f"{channels} channels that weight {weight} takes{hint}"
+            )
+
+    def data_shape(self, data: Shape, output: Shape) -> Shape:
+        """`data`, with the unknown lengths that `output` settles."""
+        lengths = (
+            self.inputs(axis, outputs) if length == UNKNOWN and outputs != UNKNOWN else length
+            for axis, (length, outputs) in enumerate(zip(data[1:-1], output[1:-1], strict=True))
+        )
+        return (output[0], *lengths, data[-1])
+
     def output_shape(self, data: Shape) -> Shape:
         lengths = []
         for axis, length in enumerate(layout_of(data, self.layout).spatial(data)):
@@ -169,6 +190,11 @@ class Convolution(Parameters):
 
     def outputs(self, axis: int, length: int) -> int:
         return (length + 2 * self.pad[axis] - self.spans[axis]) // self.stride[axis] + 1
+
+    def inputs(self, axis: int, outputs: int) -> int:
+        """The length that gives this many outputs, if only one does."""
+        length = outputs + self.spans[axis] - 1 - 2 * self.pad[axis]
+        return length if self.stride[axis] == 1 and length > 0 else UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -203,6 +229,12 @@ class Deconvolution(Convolution):
     def outputs(self, axis: int, length: int) -> int:
         cropped = self._unpadded(axis, length) - 2 * self.padding(axis, length)
         return self.target_shape[axis] if self.target_shape else cropped + self.adj[axis]
+
+    def inputs(self, axis: int, outputs: int) -> int:
+        if self.target_shape:
+            return UNKNOWN
+        travel = outputs - self.adj[axis] + 2 * self.pad[axis] - self.spans[axis]
+        return travel // self.stride[axis] + 1 if travel >= 0 else UNKNOWN
 
 
 @dataclass(frozen=True)
