@@ -45,7 +45,7 @@ def _all_shapes(layer: Layer[Any], params: Any, known: Mapping[str, Shape]) -> d
 
 
 def shapes(layer: Layer[Any], attributes: Attributes, context: str) -> Reply:
-    """The context has the inputs' and outputs' shapes, and then whether the rank of each is known."""
+    """The context has each array's shape, and then whether its rank is known."""
     params = layer.params.parse(attributes)
     node, (given, ranked) = layer.signature(params), context.split(";")
     arrays = zip(node.inputs + node.outputs, read_shapes(given), ranked, strict=False)
