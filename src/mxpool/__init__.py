@@ -26,6 +26,7 @@ if _mxnet_was_in_use or importlib.util.find_spec("mxnet"):
     from .native.functions import max_unpool
 
     graph.install()
+    gluon.install()
     __all__ += [
         "gluon",
         "graph",
