@@ -38,21 +38,70 @@ def training_pass(net, x):
     return y.asnumpy(), x.grad.asnumpy(), state
 
 
-@pytest.mark.parametrize(("smooth", "tolerance"), [(False, 0.15), (True, 0.001)])
+class Tapped(mx.gluon.HybridBlock):
+    """Gives the output of each of a model's activations, in the order of their calls."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def hybrid_forward(self, F, x):
+        taps = []
+
+        def tapping(function):
+            return lambda *args, **kwargs: taps.append(function(*args, **kwargs)) or taps[-1]
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("Activation", "clip"):
+                patch.setattr(F, name, tapping(getattr(F, name)))
+            return self.model(x), taps
+
+
+def channels_last_activations(model, x):
+    """In a training pass. An activation ends a fused chain, so reading it unfuses nothing."""
+    net = mxpool.to_channels_last(Tapped(model), output_layout="channels_first")
+    net.hybridize()
+    statistics = {each: each.data().copy() for each in model.collect_params(".*running").values()}
+    with mx.autograd.record():
+        y, taps = net(mx.nd.array(last(x)))
+    for parameter, values in statistics.items():
+        parameter.set_data(values)
+    return y.asnumpy(), [tap.detach() for tap in taps]
+
+
+def following(function, taps):
+    """The activation, which checks its result against the next tap and then takes its branches."""
+
+    def activation(x, *args, **kwargs):
+        tap = taps.pop(0)
+        with mx.autograd.pause():
+            error = (function(x, *args, **kwargs) - tap).abs().max()
+            assert error <= 1e-4 * tap.max()
+            if function.__name__ == "clip":  # which passes the gradient at its very bounds
+                tap = tap - (tap == 0) + (tap == 6)
+        return function(x - x.detach() + tap, *args, **kwargs)
+
+    return activation
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_outputs_gradients_and_statistics(name, smooth, tolerance, tmp_path, monkeypatch):
+def test_outputs_gradients_and_statistics(name, tmp_path, monkeypatch):
     """Rounding moves a few values across the corner of a ReLU or a maximum, which changes all the
-    gradients before it by up to a few percent. So each model is checked closely without corners.
+    gradients before it by up to a few percent. So stock's model goes on from the channels-last
+    model's activations, layer by layer. Every max pooling reads those, so it chooses alike too.
     """
-    if smooth:
-        pool = mx.sym.Pooling
-        monkeypatch.setattr(mx.sym, "Pooling", lambda x, **k: pool(x, **k | {"pool_type": "avg"}))
-        for function in ("Activation", "clip"):
-            monkeypatch.setattr(mx.sym, function, lambda x, *args, **k: x * mx.sym.sigmoid(x))
     x = images_for(name, batch=2)
     stock, net = both_models(name, x, tmp_path)
     assert_same_predictions(stock, net, x)
-    (y, dx, state), (y_last, dx_last, state_last) = map(training_pass, (stock, net), (x, last(x)))
+    y_tapped, taps = channels_last_activations(stock, x)
+    y_last, dx_last, state_last = training_pass(net, last(x))
+    np.testing.assert_array_equal(y_last, y_tapped)
+    stock.hybridize(False)
+    with monkeypatch.context() as patch:
+        for function in ("Activation", "clip"):
+            patch.setattr(mx.nd, function, following(getattr(mx.nd, function), taps))
+        y, dx, state = training_pass(stock, x)
+    assert not taps
     assert_near(y_last, y)
     statistics = [key for key in state if "running" in key]
     for key in statistics:
@@ -63,7 +112,8 @@ def test_outputs_gradients_and_statistics(name, smooth, tolerance, tmp_path, mon
         key: np.linalg.norm(state_last[key] - value) / max(np.linalg.norm(value), floor)
         for key, value in state.items()
     }
-    assert max(errors.values()) < tolerance, errors
+    assert np.median(list(errors.values())) < 2e-5, errors
+    assert max(errors.values()) < 1e-3, errors  # a sum that nearly cancels magnifies rounding
     assert_same_predictions(stock, net, x)  # now with the new statistics
 
 
@@ -87,7 +137,7 @@ def test_it_is_stocks_model_unless_asked():
 def test_fine_tuning_with_a_new_head():
     x = noise((3, 3, 32, 48))
     net = get_model("mobilenet0.25", channels_last=True)
-    randomize(net, mx.nd.array(last(x)))
+    randomize(net, mx.nd.array(last(x))).hybridize()
     assert net(mx.nd.array(last(x))).shape == (3, 1000)
     with net.name_scope():
         net.output = mx.gluon.nn.Dense(5)
