@@ -38,7 +38,7 @@ def main(path: str) -> None:
     mx.random.seed(0)
     net = mxpool.to_channels_last(network())
     net.initialize(mx.init.Xavier())
-    net.hybridize()
+    net.hybridize(static_alloc=True, static_shape=True)
     settings = {"learning_rate": 0.05, "momentum": 0.9}
     trainer = gluon.Trainer(net.collect_params(), "sgd", settings, kvstore=store)
     cross_entropy = gluon.loss.SoftmaxCrossEntropyLoss()

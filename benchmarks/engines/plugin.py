@@ -16,7 +16,7 @@ def prepare(case: Case) -> Timed:
     if case.interface == "model" and case.channels_last:
         net = mxpool.gluon.model_zoo.get_model(case.params["model"], channels_last=True)
         net, x = stock.initialized(net, case)
-        net.hybridize()
+        net.hybridize(static_alloc=True, static_shape=True)
         return stock.network_step(case, net, x)
     if case.interface == "model":
         return stock.whole_model(case)

@@ -9,7 +9,7 @@ import mxnet as mx
 from ..graph.layout.options import Choices, Goal
 from ..graph.layout.report import LayoutReport, report
 from ..graph.layout.rewrite import rewrite
-from .converted import convert, trace
+from .converted import convert, graph_of
 
 
 def _is_symbol(model: Any) -> bool:
@@ -57,5 +57,5 @@ def layout_report(model: Any, *inputs: Any) -> LayoutReport:
     """
     if _is_symbol(model):
         return report(model)
-    traced = trace(model, inputs)
+    traced = graph_of(model, inputs)
     return report(traced.symbol, traced.variables)

@@ -41,6 +41,17 @@ def x():
     return mx.nd.array(noise(SHAPE))
 
 
+@pytest.fixture(params=["imperative", "hybridized", "static"])
+def convert(request):
+    def converted(block):
+        net, static = to_channels_last(block), request.param == "static"
+        if request.param != "imperative":
+            net.hybridize(static_alloc=static, static_shape=static)
+        return net
+
+    return converted
+
+
 def nhwc(x):
     return x.transpose((0, 2, 3, 1))
 
@@ -177,7 +188,7 @@ def test_the_report_reads():
     ]
 
 
-@pytest.mark.parametrize("flags", [None, {}, {"static_alloc": False}])
+@pytest.mark.parametrize("flags", [None, {}, {"static_alloc": True, "static_shape": True}])
 def test_a_block_infers_the_originals_shapes_and_leaves_it_alone(flags):
     original, x = classifier(), mx.nd.array(noise((2, 3, 6, 10)))
     net = to_channels_last(original)
@@ -204,8 +215,8 @@ def train(net, x, steps=3):
         trainer.step(1)
 
 
-def test_what_is_saved_after_training_loads_into_the_stock_model(x, tmp_path):
-    stock, net = randomize(classifier(), x), to_channels_last(randomize(classifier(), x))
+def test_what_is_saved_after_training_loads_into_the_stock_model(x, convert, tmp_path):
+    stock, net = randomize(classifier(), x), convert(randomize(classifier(), x))
     before = net(nhwc(x))
     stock.hybridize()
     train(stock, x)
@@ -221,16 +232,16 @@ def test_what_is_saved_after_training_loads_into_the_stock_model(x, tmp_path):
     assert_near(net(nhwc(x)), before)
 
 
-def test_nested_inputs_and_outputs(x):
+def test_nested_inputs_and_outputs(x, convert):
     mask = mx.nd.array(noise((4, 1, 4, 4), 1))
     original = randomize(Masked(), x, mask)
-    y, (means, z) = to_channels_last(original)(nhwc(x), nhwc(mask), None)
+    y, (means, z) = convert(original)(nhwc(x), nhwc(mask), None)
     expected = original(x, mask)
     assert_near(y, nhwc(expected[0]))
     assert_near(means, expected[1][0])
     assert_near(z, nhwc(expected[1][1]))
     scale = mx.nd.array(noise((4, 1, 1)))  # of another rank, so no image
-    net = to_channels_last(original)
+    net = convert(original)
     assert layout_report(net, x, scale).inputs == {"data0": "NHWC", "data1": None}
     assert_near(net(nhwc(x), scale)[0], nhwc(original(x, scale)[0]))
     with pytest.raises(GraphError, match="'data1' is broadcast against an image"):
@@ -257,7 +268,7 @@ def test_a_converted_block_inside_another_twice(x):
     assert_near(*gradients)
 
 
-def test_a_block_that_differs_in_training(x):
+def test_a_block_that_differs_in_training(x, convert):
     class Auxiliary(nn.HybridBlock):
         def __init__(self):
             super().__init__()
@@ -266,7 +277,7 @@ def test_a_block_that_differs_in_training(x):
         def hybrid_forward(self, F, x):
             return self.head(self.body(x)) if mx.autograd.is_training() else self.body(x)
 
-    net = to_channels_last(Auxiliary())
+    net = convert(Auxiliary())
     net.initialize()
     for _ in range(2):
         assert net(x).shape == (4, 4, 4, 4)
@@ -297,18 +308,18 @@ def test_export_and_import(x, tmp_path):
     assert_near(to_channels_last(net)(nhwc(x)), expected)
 
 
-def test_a_slice_or_a_copy_is_channels_last_too(x):
+def test_a_slice_or_a_copy_is_channels_last_too(x, convert):
     original = randomize(classifier(), x)
-    net = to_channels_last(original)
+    net = convert(original)
     assert_near(net[:2](nhwc(x)), nhwc(original[:2](x)))
     assert_near(net(nhwc(x)), original(x))
     for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
         assert_near(twin(nhwc(x)), original(x))
 
 
-def test_float64_runs_on_stocks_convolution(x):
+def test_float64_runs_on_stocks_convolution(x, convert):
     original = randomize(sequence(nn.Conv2D(4, 3), nn.MaxPool2D()), x)
-    net, expected = to_channels_last(original), nhwc(original(x))
+    net, expected = convert(original), nhwc(original(x))
     assert_near(net(nhwc(x)), expected)
     net.cast("float64")
     y = net(nhwc(x).astype("float64"))
@@ -316,11 +327,11 @@ def test_float64_runs_on_stocks_convolution(x):
     assert_near(y.astype("float32"), expected)
 
 
-def test_a_block_without_convolutions(x):
+def test_a_block_without_convolutions(x, convert):
     original = randomize(sequence(nn.BatchNorm(), nn.GlobalAvgPool2D()), x)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        assert_near(to_channels_last(original)(nhwc(x)), nhwc(original(x)))
+        assert_near(convert(original)(nhwc(x)), nhwc(original(x)))
 
 
 def test_summary(capsys):
@@ -346,6 +357,8 @@ def test_inside_a_loop(x):
     assert_near(net(frames), expected)
     for_stock = to_channels_first(net, input_layout="unchanged")
     assert_near(for_stock(frames), expected)
+    for_stock.hybridize(False)
+    assert_near(for_stock(frames), expected)
     assert "weight_layout" not in for_stock(F.var("data")).tojson()
 
 
@@ -369,13 +382,19 @@ def test_numpy_mode():
         original, x = Net(), noise((4, 4, 4, 4))
         net = mxpool.to_channels_last(original)
         net.initialize()
-        y, scores = net(mx.np.array(last(x)))
-        expected = original(mx.np.array(x))
-        assert_near(y, last(expected[0].asnumpy()))
-        assert_near(scores, expected[1])
-        print(type(y).__name__, len(mxpool.layout_report(net).transposes))
+        for _ in ("imperative", "hybridized"):
+            y, scores = net(mx.np.array(last(x)))
+            expected = original(mx.np.array(x))
+            assert_near(y, last(expected[0].asnumpy()))
+            assert_near(scores, expected[1])
+            print(type(y).__name__, len(mxpool.layout_report(net).transposes))
+            net.hybridize()
+        for layer in nn.Conv1D, nn.Conv1DTranspose:
+            layer = layer(4, 3, layout="NWC")
+            layer.initialize(mx.init.Xavier())
+            print(layer(mx.np.ones((2, 9, 5))).shape)
     """
-    assert script(source) == "ndarray 1\n"
+    assert script(source) == "ndarray 1\nndarray 1\n(2, 7, 4)\n(2, 11, 4)\n"
 
 
 def test_module_trains_as_the_original_does():

@@ -136,6 +136,7 @@ def test_a_hook_sees_every_layer():
 def test_a_wrong_shape_is_blamed_on_the_users_layer_and_forgotten():
     net = mxpool.to_channels_last(mx.gluon.nn.Conv2D(4, 3, in_channels=3, prefix="stem_"))
     net.initialize()
+    net.hybridize()
     with pytest.raises(mx.MXNetError, match="stem_fwd"):
         net(mx.nd.ones((1, 3, 8, 8)))
     assert net(mx.nd.ones((1, 8, 8, 3))).shape == (1, 6, 6, 4)

@@ -71,3 +71,20 @@ def test_detector(name):
         parameter.grad_req = "null"
     with mx.autograd.train_mode():
         assert_same_outputs(stock, net, x, 1e-3)  # the statistics of a few pixels magnify rounding
+
+
+@pytest.mark.parametrize("name", ["fcn_resnet50_ade", "psp_resnet50_ade"])
+def test_predict_follows_each_images_size(name):
+    stock, _, _ = both_models(name, (1, 3, 64, 96), **_SEGMENTER)
+    net = mxpool.to_channels_last(stock)
+    for size in (48, 80), (64, 96):
+        x = mx.nd.array(noise((1, 3, *size)))
+        y = net.predict(x)
+        assert y.shape == (1, 150, *size)
+        assert_near(y, stock.predict(x))
+        assert_near(net.demo(x), y)
+    expected = stock.evaluate(x)
+    for _ in ("imperative", "hybridized"):
+        assert_near(net.evaluate(x), expected)
+        assert_near(net(x.transpose((0, 2, 3, 1)))[0], last(expected.asnumpy()))
+        net.hybridize()
