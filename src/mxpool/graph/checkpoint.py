@@ -17,6 +17,7 @@ from .layout.inputs import input_names
 from .layout.options import Goal
 from .layout.report import LayoutReport, report
 from .layout.rewrite import Variables, rewrite
+from .parameters import check_shapes
 
 
 def destinations(graph: Path, params: Path | None, prefix: str) -> list[Path]:
@@ -38,6 +39,10 @@ def destinations(graph: Path, params: Path | None, prefix: str) -> list[Path]:
 
 def _variables(symbol: Any, params: Path) -> Variables:
     graph, shapes = Graph.of(symbol, merge_variables=True), read_shapes(params)
+    try:
+        check_shapes(graph, shapes)
+    except GraphError as error:
+        raise GraphError(f"{params} does not fit the graph: {error}") from None
     inputs = [name for name in input_names(graph) if name not in shapes]
     missing = [n.name for n in graph.variables if n.name not in inputs and n.name not in shapes]
     if not missing:

@@ -11,8 +11,9 @@ from typing import Any
 import mxnet as mx
 
 from ..ops.layout import Shape
+from .arrivals import blame_layout
 from .ir import Graph
-from .runtime import described, is_channels_last, specialise
+from .runtime import described, is_channels_last, needs_fitting, specialise
 
 #: The shapes and the dtypes of some variables.
 Known = tuple[dict[str, Shape], dict[str, Any]]
@@ -39,13 +40,18 @@ def _specialising(stock: Function, known: Callable[..., Known], fuse: bool = Tru
     @functools.wraps(stock)
     def bind(self: Any, *args: Any, **kwargs: Any) -> Any:
         graph = Graph.of(self)
-        if not is_channels_last(graph):
+        if not needs_fitting(graph):
             return stock(self, *args, **kwargs)
         given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
         groups = (given.get("group2ctx") or {}).values()
         on_gpu = any(getattr(ctx, "device_type", "") == "gpu" for ctx in (given["ctx"], *groups))
-        fitted = specialise(graph, on_gpu, *known(self, given), fuse=fuse and not groups)
-        executor = stock(self if fitted is graph else fitted.symbol(like=self), *args, **kwargs)
+        shapes, dtypes = known(self, given)
+        fitted = specialise(graph, on_gpu, shapes, dtypes, fuse=fuse and not groups)
+        try:
+            executor = stock(self if fitted is graph else fitted.symbol(like=self), *args, **kwargs)
+        except RuntimeError as error:  # simple_bind's, and the base of MXNetError
+            blame_layout(graph, shapes, error)
+            raise
         executor._symbol = copy.deepcopy(self)
         return executor
 

@@ -95,6 +95,11 @@ class Graph:
     def of(cls, symbol: Any, merge_variables: bool = False) -> Graph:
         """With `merge_variables`, those of one name become one, as Gluon takes them to be."""
         saved = json.loads(symbol.tojson(remove_amp_cast=False), strict=False)
+        return cls.of_saved(saved, merge_variables)
+
+    @classmethod
+    def of_saved(cls, saved: dict[str, Any], merge_variables: bool = False) -> Graph:
+        """From the JSON that MXNet writes for a symbol, or for the body of a node."""
         nodes: list[Node] = []
         variables: dict[str, Node] = {}
 
@@ -107,7 +112,7 @@ class Graph:
             if merge_variables and node.is_variable:
                 node = variables.setdefault(node.name, node)
             nodes.append(node)
-        return cls(refs(saved["heads"]), saved["attrs"])
+        return cls(refs(saved["heads"]), saved.get("attrs", {}))
 
     @property
     def variables(self) -> list[Node]:
@@ -123,14 +128,18 @@ class Graph:
 
     def rebuilt(
         self,
-        rebuild: Callable[[Node, Callable[[Ref], Ref]], Node],
+        rebuild: Callable[[Node, Callable[[Ref], Ref]], Node | list[Ref]],
         redeclare: Callable[[Node], Node] = lambda variable: variable,
     ) -> Graph:
-        """With each operator replaced by `rebuild(node, new)`, where `new` translates a Ref."""
-        made: dict[Node, Node] = {}
+        """With each operator replaced by `rebuild(node, new)`, where `new` translates a Ref.
+
+        That gives a node, or else what stands for each of the operator's outputs.
+        """
+        made: dict[Node, Node | list[Ref]] = {}
 
         def new(ref: Ref) -> Ref:
-            return ref._replace(node=made[ref.node])
+            now = made[ref.node]
+            return now[ref.output] if isinstance(now, list) else ref._replace(node=now)
 
         for node in self.nodes:
             made[node] = redeclare(node) if node.is_variable else rebuild(node, new)

@@ -14,7 +14,7 @@ import mxnet as mx
 
 from ..ops import spelling
 from ..ops.layout import Shape
-from . import control_flow, fusion, lowering
+from . import arrivals, control_flow, fusion, lowering
 from .inference import infer
 from .ir import Graph, Node, Ref
 from .layout.layers import channels_last_convolution
@@ -25,6 +25,11 @@ def is_channels_last(graph: Graph) -> bool:
     return any(channels_last_convolution(node) or REASON in node.attrs for node in graph.nodes)
 
 
+def needs_fitting(graph: Graph) -> bool:
+    """On some device."""
+    return is_channels_last(graph) or any(map(lowering.folds_batch_for_cudnn, graph.nodes))
+
+
 def specialise(
     graph: Graph,
     on_gpu: bool,
@@ -32,15 +37,20 @@ def specialise(
     dtypes: Mapping[str, Any],
     fuse: bool = True,
 ) -> Graph:
+    if not (on_gpu or is_channels_last(graph)):
+        return graph
     try:
+        graph = arrivals.with_flat_labels(graph, shapes)
         facts = infer(graph, shapes, dtypes)
     except mx.MXNetError:
         return graph  # so that the error, when it runs, names the user's own nodes
 
-    def lower(node: Node, new: Callable[[Ref], Ref]) -> Node:
+    def lower(node: Node, new: Callable[[Ref], Ref]) -> Node | list[Ref]:
         inputs, layout = list(map(new, node.inputs)), channels_last_convolution(node)
         if layout and on_gpu:
-            return lowering.for_cudnn(node, inputs, layout)
+            return lowering.for_cudnn(node, inputs, layout, facts[node].dtype)
+        if on_gpu and lowering.folds_batch_for_cudnn(node):
+            return lowering.batch_norm_for_cudnn(node, inputs, facts[node].rank)
         if layout and facts[node].dtype not in ("", *fusion.DTYPES):
             return lowering.channels_first(node, inputs, layout)
         return node.but(inputs)
@@ -68,7 +78,7 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         graph = Graph.of(sym)
         self._flags = control_flow.safe_flags(graph, flags)
         super().__init__(sym, self._flags)
-        self._graph = graph if is_channels_last(graph) else None
+        self._graph = graph if needs_fitting(graph) else None
         self._names = [node.name for node in graph.variables]
         data = dict(self._flags).get("data_indices")
         self._data = spelling.integers(data) if data else range(len(self._names))
@@ -90,7 +100,12 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
             variant = self._variants[kind]
         if self._hook:
             variant._register_op_hook(*self._hook)
-        outputs = variant(*args, **kwargs)
+        try:
+            outputs = variant(*args, **kwargs)
+        except mx.MXNetError as error:
+            shapes, _ = described(dict(zip(self._names, args, strict=True)))
+            arrivals.blame_layout(self._graph, shapes, error)
+            raise
         self._variants[kind] = variant  # not before it has run: bad shapes leave it unspecialised
         return outputs
 

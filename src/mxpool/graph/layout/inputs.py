@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
 
 from ...ops.layout import LAYOUTS, Layout
 from ..ir import Graph, Node, Ref
 from . import axes as ax
+from .layers import BatchNorm, Convolution
 from .site import Builder
 from .table import rule_for
 
@@ -32,23 +34,56 @@ def _is_parameter(variable: Node) -> bool:
     return bool(learns or _PARAMETER.fullmatch(variable.name))
 
 
+class Evidence(IntEnum):
+    """What tells an input's layout, from the weakest to the strongest."""
+
+    #: Models also normalize along other axes than the channels, such as frequency.
+    NORMALIZATION = 0
+    OTHER_IMAGE = 1
+    IMAGE_OPERATOR = 2
+    CONVOLUTION = 3
+
+
+_KINDS: dict[type, Evidence] = {
+    BatchNorm: Evidence.NORMALIZATION,
+    Convolution: Evidence.CONVOLUTION,
+}
+
+
 def image_layout(
     variable: Node,
     rank: int,
     is_main: bool,
     readers: Mapping[Node, list[tuple[Node, int]]],
     known: Builder | None,
+    least: Evidence = Evidence.NORMALIZATION,
 ) -> Layout | None:
     """The layout that the graph takes a variable in, if it takes it as an image.
 
-    It does if the variable's axes reach a layer that works on images, or meet those of a tensor
-    that is `known` to be one. A variable that is broadcast on the way may have fewer axes than the
-    image. So then its `rank` must be the same, or if that is 0, it must be a main input.
+    Where its readers disagree, the strongest evidence decides, and then MXNet's default layout.
     """
     if declared := LAYOUTS.get(variable.attrs.get("__layout__", "")):
         return declared
+    found = [
+        pair for pair in _evidence(variable, rank, is_main, readers, known) if pair[0] >= least
+    ]
+    return max(found, key=lambda pair: (pair[0], not pair[1].channels_last))[1] if found else None
+
+
+def _evidence(
+    variable: Node,
+    rank: int,
+    is_main: bool,
+    readers: Mapping[Node, list[tuple[Node, int]]],
+    known: Builder | None,
+) -> Iterator[tuple[Evidence, Layout]]:
+    """Each layer for images that a variable's axes reach, and each `known` image that they meet.
+
+    A variable that is broadcast on the way may have fewer axes than the image. So then its `rank`
+    must be the same, or if that is 0, it must be a main input.
+    """
     queue: deque[tuple[Node, tuple[Node, ...], bool]] = deque([(variable, (), False)])
-    seen = {variable}
+    seen = {(variable, False)}
     while queue:
         source, path, broadcast = queue.popleft()
         for node, slot in readers.get(source, ()):
@@ -58,14 +93,16 @@ def image_layout(
             loose, onward = broadcast or rule.broadcasts, (*path, node)
             if loose and not (rank or is_main):
                 continue
-            axes = rule.expects(node, rank) or (known[Ref(node)].axes if known else "")
-            fits = len(axes) == rank or not (rank and loose)
-            if fits and (layout := ax.layout_of(_before(onward, axes))):
-                return layout
-            if node not in seen and not rule.expects(node, rank):
-                seen.add(node)
+            any_rank = not rank or not (loose or any(rule_for(each).flattens for each in onward))
+            if not (axes := rule.expects(node, rank)):
+                kind, axes = Evidence.OTHER_IMAGE, known[Ref(node)].axes if known else ""
+            else:
+                kind = _KINDS.get(type(rule), Evidence.IMAGE_OPERATOR)
+            if (any_rank or len(axes) == rank) and (layout := ax.layout_of(_before(onward, axes))):
+                yield kind, layout
+            if kind < Evidence.IMAGE_OPERATOR and (node, loose) not in seen:
+                seen.add((node, loose))
                 queue.append((node, onward, loose))
-    return None
 
 
 def _is_weight(node: Node, slot: int) -> bool:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ...ops.layout import Layout
+from ..ir import Graph, Node
 from . import axes as ax
-from .layers import Convolution, Pooling, declared_layout
+from .layers import declared_layout
 from .rewrite import Flow, Variables
 from .site import REASON
-from .table import rule_for
+
+_LAYER = re.compile(
+    r"\w*(Convolution|Deconvolution)(_v1)?|Pooling(_v1)?"
+    r"|_contrib_(AdaptiveAvgPooling2D|quantized_conv|quantized_pooling)"
+)
 
 
 class Transposition(NamedTuple):
@@ -27,7 +35,7 @@ class LayoutReport:
 
     inputs: dict[str, str | None]
     outputs: dict[str, str | None]
-    #: Of each convolution and pooling.
+    #: Of each convolution and pooling, also in the bodies of loops and of fused operators.
     layers: dict[str, str | None]
     #: Those that move data, other than a parameter's.
     transposes: list[Transposition]
@@ -45,6 +53,15 @@ class LayoutReport:
         return "\n".join(lines)
 
 
+def _layers(node: Node, rank: int = 0) -> Iterator[tuple[str, Layout | None]]:
+    """The convolutions and poolings that a node is or holds, given its data's rank if known."""
+    if _LAYER.fullmatch(node.op):
+        yield node.name, declared_layout(node, rank)
+    for body in node.subgraphs:
+        for inner in Graph.of_saved(body).nodes:
+            yield from _layers(inner)
+
+
 def report(symbol: Any, variables: Variables | None = None) -> LayoutReport:
     flow = Flow(symbol, variables or Variables())
     graph, tensors = flow.graph, flow.run(last=False, orders={})
@@ -53,7 +70,8 @@ def report(symbol: Any, variables: Variables | None = None) -> LayoutReport:
     def named(layout: object) -> str | None:
         return str(layout) if layout else None
 
-    layers, transposes, varying = {}, [], set()
+    layers: dict[str, str | None] = {}
+    transposes, varying = [], set()
     for node in graph.nodes:
         if (
             node.name in flow.inputs
@@ -61,8 +79,11 @@ def report(symbol: Any, variables: Variables | None = None) -> LayoutReport:
             else any(r.node in varying for r in node.inputs)
         ):
             varying.add(node)
-        if isinstance(rule_for(node), Convolution | Pooling):
-            layers[node.name] = named(declared_layout(node, len(tensors[node.inputs[0]].axes)))
+        rank = len(tensors[node.inputs[0]].axes) if node.inputs else 0
+        for name, layout in _layers(node, rank):
+            while name in layers:  # MXNet does not make names unique
+                name += "_"
+            layers[name] = named(layout)
         if node in varying and node.op in ("transpose", "_np_transpose", "SwapAxis"):
             ops = tuple(reader.op for reader, _ in readers[node])
             reason = node.attrs.get(REASON, "the model itself transposes it")

@@ -17,8 +17,9 @@ from ..errors import GraphError
 from ..ir import Graph, Node, Ref
 from . import axes as ax
 from .axes import Order
-from .inputs import image_layout, input_names
+from .inputs import Evidence, image_layout, input_names
 from .options import SIDES, Goal
+from .outputs import named_as_before
 from .site import Builder, Site, Tensor
 from .table import rule_for
 
@@ -51,16 +52,19 @@ class Flow:
         self._find_images()
 
     def _find_images(self) -> None:
-        readers, builder = self.graph.readers(), None
+        readers = self.graph.readers()
         sought = [node for node in self.graph.variables if node.name in self.inputs]
-        for _ in range(2):  # the second time, what the first images lead to is known too
+        builder: Builder | None = None
+        # What the images of one round lead to is known in the next.
+        for least in (Evidence.IMAGE_OPERATOR, *(Evidence.OTHER_IMAGE, Evidence.NORMALIZATION) * 2):
+            before = len(sought)
             for node in list(sought):
                 is_main = len(self.inputs) == 1 or node.name == "data"
                 rank = len(self.axes[node.name])
-                if layout := image_layout(node, rank, is_main, readers, builder):
+                if layout := image_layout(node, rank, is_main, readers, builder, least):
                     self.axes[node.name] = ax.of_layout(layout)
                     sought.remove(node)
-            if sought and not builder:
+            if sought and (not builder or len(sought) < before):
                 builder = self.run(last=False, orders={})
         #: A block's inputs that are images or not, depending on a rank that is not known.
         self.doubtful = [
@@ -125,11 +129,10 @@ def rewrite(symbol: Any, goal: Goal, variables: Variables | None = None) -> Any:
         layout = ax.layout_of(ax.permuted(axes, order))
         reason = f"output {name!r} is {layout or 'not an image, so it is returned as it was'}"
         heads.append(builder.stored(replace(tensor, axes=axes), order, reason))
-    graph = Graph(heads, flow.graph.attrs)
+    graph = named_as_before(heads, flow.outputs, builder)
     if not goal.last:
         for node in graph.nodes:
             node.subgraphs = [_body_for_stock(body, graph) for body in node.subgraphs]
-    _keep_output_names(graph, builder)
     return graph.symbol(like=symbol)
 
 
@@ -155,18 +158,3 @@ def _warn_if_no_image(goal: Goal, names: Sequence[str], axes: Sequence[str]) -> 
             "'unchanged'",
             stacklevel=2,
         )
-
-
-def _keep_output_names(new: Graph, builder: Builder) -> None:
-    """An output is named after its node, so the node that now gives it takes the old one's name."""
-    old = builder.old
-    by_name = {node.name: node for node in new.nodes if not node.is_variable}
-    sources = Counter(head.node for head in old.heads)
-    for head, was in zip(new.heads, old.heads, strict=True):
-        node, name = head.node, was.node.name
-        if node.name == name or node.is_variable or was.node.is_variable or sources[was.node] > 1:
-            continue
-        if sum(other.node is node for other in new.heads) == 1:
-            if holder := by_name.get(name):
-                holder.name = builder.fresh_name(f"{name}_inner")
-            node.name = name

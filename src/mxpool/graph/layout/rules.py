@@ -18,6 +18,8 @@ class Rule:
 
     #: Whether an input that shares the output's axes may have fewer of them.
     broadcasts = False
+    #: Whether such an input may instead hold as many values in a shape of another rank.
+    flattens = False
 
     def rewrite(self, site: Site) -> list[Tensor]:
         return site.as_it_was("has no layout rule")

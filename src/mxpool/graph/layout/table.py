@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ir import Node
-from . import layers, rules, shapes
+from . import layers, losses, rules, shapes
 from .rules import Rule
 
 _words = str.split
@@ -28,11 +28,11 @@ _ELEMENTWISE = [
     ),
     *(f"_npi_{name}_scalar" for name in (*_NUMPY_BINARY, "rsubtract", "rtrue_divide")),
     *_words("""
-    Activation BlockGrad Cast MakeLoss _contrib_gradientmultiplier _contrib_quadratic
+    Activation BlockGrad Cast _contrib_gradientmultiplier _contrib_quadratic
     _contrib_round_ste _contrib_sign_ste _copy _grad_add _np_copy _npx_relu _npx_sigmoid add_n
     amp_cast clip elemwise_add elemwise_div elemwise_mul elemwise_sub erf erfinv gamma gammaln
     hard_sigmoid logical_not make_loss ones_like rcbrt relu round rsqrt sigmoid smooth_l1 softsign
-    zeros_like LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput
+    zeros_like
 """),
 ]
 _BROADCAST = [
@@ -51,6 +51,9 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     ("Dropout", rules.Along("axes", ())),
     ("softmax log_softmax softmin", rules.Softmax("axis", -1, count=1)),
     ("LayerNorm", rules.Along("axis", -1, count=1)),
+    # Losses
+    (losses.REGRESSIONS, losses.Regression()),
+    ("MakeLoss", losses.MakeLoss()),
     # Arithmetic
     (_ELEMENTWISE, rules.Elementwise()),
     (_BROADCAST, rules.Broadcast()),
