@@ -22,12 +22,13 @@ def noise(shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 
-def assert_near(actual, expected, tolerance=1e-4, floor=0.0):
+def assert_near(actual, expected, tolerance=1e-4, floor=0.0, name=""):
     """Within a fraction of the largest expected value, or of `floor` if that is larger."""
     actual, expected = (x.asnumpy() if hasattr(x, "asnumpy") else x for x in (actual, expected))
     assert actual.shape == expected.shape and np.isfinite(expected).all()
     scale = max(np.abs(expected).max(), floor)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+    if not np.abs(actual - expected).max() <= tolerance * scale:  # NumPy's check is slow to pass
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
 def operators(graph):

@@ -1,0 +1,199 @@
+"""Runs a random model channels-last by every route, against its history in float64.
+
+As a script it takes the first seed and the one to stop before, and prints those that disagree.
+"""
+
+import sys
+import traceback
+import warnings
+
+import mxnet as mx
+import numpy as np
+from models import assert_near
+from random_graphs import MODES, draw_model
+
+import mxpool
+
+
+class Net(mx.gluon.HybridBlock):
+    def __init__(self, model):
+        super().__init__(prefix="")
+        self.model = model
+        for name, value in (model.parameters | model.statistics).items():
+            request = model.grad_req.get(name, "null")
+            setattr(self, name, self.params.get(name, shape=value.shape, grad_req=request))
+        self.initialize(mx.init.Zero())
+
+    def hybrid_forward(self, F, *inputs, **parameters):
+        return self.model(F, dict(zip(self.model.inputs, inputs, strict=True)) | parameters)
+
+
+class Gluon:
+    """A route has `arrays` and `gradients` by name, and runs a pass on what the arrays hold."""
+
+    modes = tuple(MODES)
+
+    def __init__(self, block, inputs, grad_req):
+        self.block, self.inputs = (
+            block,
+            {name: mx.nd.zeros(shape) for name, shape in inputs.items()},
+        )
+        for name, array in self.inputs.items():
+            if grad_req[name] != "null":
+                array.attach_grad(grad_req[name])
+        self.arrays = self.inputs | {k: v.data() for k, v in block.collect_params().items()}
+        self.gradients = {k: self.arrays[k].grad for k, v in grad_req.items() if v != "null"}
+
+    def run(self, records, trains, heads):
+        with (mx.autograd.record if records else mx.autograd.pause)(train_mode=trains):
+            outputs = self.block(*self.inputs.values())
+        outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+        if records:
+            mx.autograd.backward(outputs, heads, train_mode=trains)
+        return outputs
+
+
+class Bind:
+    """Predicts with a second executor on the same arrays, which stock's fusion pass has seen."""
+
+    modes = ("train", "predict", "dry run")
+
+    def __init__(self, symbol, inputs, grad_req):
+        self.trainer = symbol.simple_bind(mx.cpu(), grad_req, **inputs)
+        arguments, states = self.trainer.arg_dict, self.trainer.aux_dict
+        self.predictor = symbol.bind(mx.cpu(), arguments, grad_req="null", aux_states=states)
+        self.arrays, self.gradients = arguments | states, self.trainer.grad_dict
+
+    def run(self, records, trains, heads):
+        outputs = (self.trainer if trains else self.predictor).forward(is_train=trains)
+        if records:
+            self.trainer.backward(heads)
+        return outputs
+
+
+class Module:
+    modes = Bind.modes
+
+    def __init__(self, symbol, inputs, grad_req):
+        self.module = mx.mod.Module(symbol, list(inputs), label_names=None)
+        self.module.bind(list(inputs.items()), grad_req=grad_req)
+        self.module.init_params(mx.init.Mixed([".*"], [lambda name, array: None]))
+        (executor,) = self.module._exec_group.execs
+        self.inputs = {name: mx.nd.zeros(shape) for name, shape in inputs.items()}
+        self.arrays = executor.arg_dict | executor.aux_dict | self.inputs
+        self.gradients = executor.grad_dict
+
+    def run(self, records, trains, heads):
+        self.module.forward(mx.io.DataBatch(list(self.inputs.values())), is_train=trains)
+        if records:
+            self.module.backward(heads)
+        return self.module.get_outputs()
+
+
+def _orders(before, after):
+    """The transposes that take tensors from the layouts of one report to those of another."""
+    pairs = zip(before.values(), after.values(), strict=True)
+    return [old and new and tuple(map(old.index, new)) for old, new in pairs]
+
+
+def _moved(x, order):
+    return x.transpose(order) if order else x
+
+
+class Trial:
+    def __init__(self, seed):
+        self.model, self.history = model, _ = draw_model(seed)
+        choices = ["channels_last"] * 3 + ["unchanged"]
+        self.ends = {f"{end}_layout": model.draw.choice(choices) for end in ("input", "output")}
+        variables = [mx.sym.var(name, shape=model.shapes[name]) for name in model.inputs]
+        self.original = mx.sym.Group(Net(model)(*variables))
+        self.symbol = mxpool.to_channels_last(self.original, **self.ends)
+        assert self.symbol.list_inputs() == self.original.list_inputs()
+        before, after = map(mxpool.layout_report, (self.original, self.symbol))
+        self.orders = dict(zip(before.inputs, _orders(before.inputs, after.inputs), strict=True))
+        self.output_orders = _orders(before.outputs, after.outputs)
+        self.inputs = {
+            name: _moved(np.empty(model.shapes[name]), self.orders[name]).shape
+            for name in model.inputs
+        }
+
+    def block(self, **flags):
+        block = mxpool.to_channels_last(Net(self.model), **self.ends)
+        if flags:
+            block.hybridize(**flags)
+        return Gluon(block, self.inputs, self.model.grad_req)
+
+    def symbol_block(self):
+        saved = mx.sym.load_json(self.symbol.tojson())
+        variables = [saved.get_internals()[name] for name in self.inputs]
+        block = mx.gluon.SymbolBlock(saved, variables, Net(self.model).collect_params())
+        return Gluon(block, self.inputs, self.model.grad_req)
+
+    def follow(self, route):
+        for name, value in self.model.statistics.items():
+            route.arrays[name][:] = value
+        for number, step in enumerate(self.history):
+            if step.mode in route.modes:  # no other changes the statistics
+                try:
+                    self._check(route, step)
+                except AssertionError as error:
+                    raise AssertionError(f"in pass {number}, {step.mode}: {error}") from None
+
+    def _check(self, route, step):
+        for name, value in step.values.items():
+            route.arrays[name][:] = _moved(value, self.orders.get(name))
+        expected = {}
+        for name, gradient in step.gradients.items():
+            adds = self.model.grad_req[name] == "add"
+            held = route.gradients[name].asnumpy() if adds else 0
+            expected[name] = _moved(gradient, self.orders.get(name)) + held
+        heads = list(map(mx.nd.array, map(_moved, step.heads, self.output_orders)))
+        outputs = route.run(*MODES[step.mode], heads)
+        wanted = map(_moved, step.outputs, self.output_orders)
+        for name, output, value in zip(self.model.outputs, outputs, wanted, strict=True):
+            assert_near(output, value, floor=1, name=name)
+        # A gradient that cancels to zero, as a bias's does before BatchNorm, is all rounding.
+        floor = max([1, *(np.abs(each).max() / 4 for each in step.gradients.values())])
+        for name, gradient in expected.items():
+            assert_near(route.gradients[name], gradient, floor=floor, name=f"gradient of {name}")
+        for name, value in step.statistics.items():
+            assert_near(route.arrays[name], value, floor=1, name=name)
+
+
+ROUTES = {
+    "block": Trial.block,
+    "hybridized": lambda trial: trial.block(active=True),
+    "static": lambda trial: trial.block(static_alloc=True, static_shape=True),
+    "SymbolBlock": Trial.symbol_block,
+    "bind": lambda trial: Bind(trial.symbol, trial.inputs, trial.model.grad_req),
+    "Module": lambda trial: Module(trial.symbol, trial.inputs, trial.model.grad_req),
+}
+
+
+def check(seed):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no layer takes|Cannot decide type")
+        trial, faults = Trial(seed), []
+        for name, route in ROUTES.items():
+            try:
+                trial.follow(route(trial))
+            except (AssertionError, RuntimeError) as error:
+                faults.append(f"{name}: {' '.join(str(error).split())[:300]}")
+    assert not faults, "\n".join([f"seed {seed}, {trial.ends}", str(trial.model), *faults])
+
+
+def main(start, stop):
+    failed = []
+    for seed in range(start, stop):
+        try:
+            check(seed)
+        except Exception as error:
+            failed.append(seed)
+            traceback.print_exception(error, limit=0, file=sys.stdout)
+            print(flush=True)
+    print(f"{stop - start - len(failed)} of {stop - start} graphs agree; the others: {failed}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
