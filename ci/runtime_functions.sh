@@ -56,6 +56,7 @@ unittest_models() {
 soak() {
     python -m pytest -q tests/python/cpu/test_{faults,fuzz}.py --soak
     python tests/python/common/damage.py 100000 "${SEED:-1}"
+    MXNET_SUBGRAPH_VERBOSE=0 python tests/python/common/routes.py 0 5000
 }
 
 # The operator's tests, on a bridge that is built with AddressSanitizer.

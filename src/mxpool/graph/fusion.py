@@ -70,14 +70,15 @@ class _Fuser:
         self.chains: dict[Node, _Chain] = {}
 
     def rebuild(self, node: Node, new: Callable[[Ref], Ref]) -> Node:
-        inputs, (dtype, rank) = list(map(new, node.inputs)), self.facts[node]
+        inputs, (dtype, rank, has_source) = list(map(new, node.inputs)), self.facts[node]
         if dtype in DTYPES and (chain := self._chain(node, inputs, rank)):
             self.chains[node] = chain
             if len(chain.inputs) > len(inputs) or chain.op == BATCH_NORM:
                 return Node(chain.op, node.name).but(chain.inputs, None, **chain.attrs)
         if dtype in DTYPES and node.op == "Concat" and _is_last_axis(node, "dim", rank):
             return node.but(inputs, CONCAT, dim=None)
-        if node.op == "transpose" and (to := _MOVES.get(node.integers("axes"))):
+        # Stock's transpose can also infer its input's rank and dtype from its output's.
+        if node.op == "transpose" and has_source and (to := _MOVES.get(node.integers("axes"))):
             return node.but(inputs, MOVE, axes=None, to=to)
         return node.but(inputs)
 

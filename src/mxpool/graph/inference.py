@@ -19,6 +19,8 @@ class Facts(NamedTuple):
     dtype: str
     #: 0 if it is not known.
     rank: int
+    #: Whether it depends on a variable whose shape was given. If not, its readers may set it.
+    has_source: bool
 
 
 def _name(dtype: Any) -> str:
@@ -45,7 +47,11 @@ def infer(
     symbol = everything.rebuilt(lambda node, new: node.but(map(new, node.inputs)), declare).symbol()
     types = symbol.infer_type_partial()[1] or [None] * len(operators)
     inferred = symbol.infer_shape_partial()[1] or [None] * len(operators)
+    sourced = {node for node in graph.variables if node.name in shapes}
+    for node in operators:
+        if any(ref.node in sourced for ref in node.inputs):
+            sourced.add(node)
     return {
-        node: Facts(_name(dtype), len(shape or ()))
+        node: Facts(_name(dtype), len(shape or ()), node in sourced)
         for node, dtype, shape in zip(operators, types, inferred, strict=True)
     }

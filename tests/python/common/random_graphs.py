@@ -10,13 +10,34 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 #: How near a corner, as a share of a tensor's largest value, float32 could take the other side.
 MARGIN = 2e-5
-#: Whether autograd records, and whether layers train.
+
+
+class Mode(NamedTuple):
+    records: bool
+    trains: bool
+
+
 MODES = {
-    "train": (True, True),
-    "predict": (False, False),
-    "frozen": (True, False),
-    "dry run": (False, True),
+    "train": Mode(records=True, trains=True),
+    "predict": Mode(records=False, trains=False),
+    "frozen": Mode(records=True, trains=False),
+    "dry run": Mode(records=False, trains=True),
 }
+
+
+def run_pass(forward, mode, heads):
+    """The outputs of `forward` under autograd, after a backward pass if the mode records."""
+    records, trains = MODES[mode]
+    # MXNet refuses a head that no gradient flows from, so each is tied to this.
+    anchor = mx.nd.zeros(1, dtype=heads[0].dtype)
+    anchor.attach_grad()
+    with (mx.autograd.record if records else mx.autograd.pause)(train_mode=trains):
+        outputs = forward()
+        outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+        tied = [mx.nd.broadcast_add(output, anchor) for output in outputs if records]
+    if records:
+        mx.autograd.backward(tied, heads, train_mode=trains)
+    return outputs
 
 
 class NearCorner(Exception):
@@ -98,7 +119,7 @@ class Model:
         for name, source, layer in self.layers:
             cells = zip(layer.__code__.co_freevars, layer.__closure__ or (), strict=True)
             drawn = {key: cell.cell_contents for key, cell in cells}
-            kind = layer.__qualname__.split(".")[0]
+            kind = f"{layer.__qualname__.split('.')[0]}:{layer.__code__.co_firstlineno}"
             lines.append(f"{name} {self.shapes[name]} = {kind}({source}) {drawn}")
         return "\n".join([*lines, f"outputs {self.outputs}, grad_req {self.grad_req}"])
 
@@ -150,18 +171,14 @@ class Model:
         for name in wanted:
             arrays[name].attach_grad()
         heads = [self.noise(self.shapes[name]) for name in self.outputs]
-        records, trains = MODES[mode]
-        with (mx.autograd.record if records else mx.autograd.pause)(train_mode=trains):
-            outputs = self(mx.nd, arrays)
-        if records:
-            gradients = [mx.nd.array(head, dtype="float64") for head in heads]
-            mx.autograd.backward(outputs, gradients, train_mode=trains)
+        doubles = [mx.nd.array(head, dtype="float64") for head in heads]
+        outputs = run_pass(lambda: self(mx.nd, arrays), mode, doubles)
         return Step(
             mode,
             values,
             heads,
             [output.asnumpy() for output in outputs],
-            {name: arrays[name].grad.asnumpy() for name in wanted if records},
+            {name: arrays[name].grad.asnumpy() for name in wanted if MODES[mode].records},
             {name: arrays[name].asnumpy() for name in statistics},
         )
 
@@ -379,7 +396,8 @@ def along(model, shape):
     def windows(x):
         return np.moveaxis(x, axis, -1)
 
-    same = [lambda F, x, t: F.softmax(x, axis=axis), lambda F, x, t: F.flip(x, axis=axis)]
+    # Stock's flip overwrites a gradient that it should add to, so it never reads a variable.
+    same = [lambda F, x, t: F.softmax(x, axis=axis), lambda F, x, t: F.flip(-x, axis=axis)]
     reduced = [
         lambda F, x, t: F.mean(x, axis=axis, keepdims=True),
         lambda F, x, t: F.max(contested(x, windows), axis=axis, keepdims=True),

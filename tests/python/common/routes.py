@@ -10,7 +10,7 @@ import warnings
 import mxnet as mx
 import numpy as np
 from models import assert_near
-from random_graphs import MODES, draw_model
+from random_graphs import MODES, draw_model, run_pass
 
 import mxpool
 
@@ -44,13 +44,8 @@ class Gluon:
         self.arrays = self.inputs | {k: v.data() for k, v in block.collect_params().items()}
         self.gradients = {k: self.arrays[k].grad for k, v in grad_req.items() if v != "null"}
 
-    def run(self, records, trains, heads):
-        with (mx.autograd.record if records else mx.autograd.pause)(train_mode=trains):
-            outputs = self.block(*self.inputs.values())
-        outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-        if records:
-            mx.autograd.backward(outputs, heads, train_mode=trains)
-        return outputs
+    def run(self, mode, heads):
+        return run_pass(lambda: self.block(*self.inputs.values()), mode, heads)
 
 
 class Bind:
@@ -64,7 +59,8 @@ class Bind:
         self.predictor = symbol.bind(mx.cpu(), arguments, grad_req="null", aux_states=states)
         self.arrays, self.gradients = arguments | states, self.trainer.grad_dict
 
-    def run(self, records, trains, heads):
+    def run(self, mode, heads):
+        records, trains = MODES[mode]
         outputs = (self.trainer if trains else self.predictor).forward(is_train=trains)
         if records:
             self.trainer.backward(heads)
@@ -83,7 +79,8 @@ class Module:
         self.arrays = executor.arg_dict | executor.aux_dict | self.inputs
         self.gradients = executor.grad_dict
 
-    def run(self, records, trains, heads):
+    def run(self, mode, heads):
+        records, trains = MODES[mode]
         self.module.forward(mx.io.DataBatch(list(self.inputs.values())), is_train=trains)
         if records:
             self.module.backward(heads)
@@ -148,7 +145,7 @@ class Trial:
             held = route.gradients[name].asnumpy() if adds else 0
             expected[name] = _moved(gradient, self.orders.get(name)) + held
         heads = list(map(mx.nd.array, map(_moved, step.heads, self.output_orders)))
-        outputs = route.run(*MODES[step.mode], heads)
+        outputs = route.run(step.mode, heads)
         wanted = map(_moved, step.outputs, self.output_orders)
         for name, output, value in zip(self.model.outputs, outputs, wanted, strict=True):
             assert_near(output, value, floor=1, name=name)

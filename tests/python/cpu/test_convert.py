@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 from damage import STORED
-from models import assert_near, assert_same_symbol, last, noise, randomize
+from models import assert_near, assert_same_symbol, last, noise, randomize, values_for
 from mxnet.gluon import nn
 from processes import python, script
 
@@ -199,6 +199,34 @@ def test_wrong_arguments(net, convert, arguments, message):
     mx.nd.save("other.params", {"arg:other_weight": mx.nd.ones(1)})
     with pytest.raises(SystemExit, match=message):
         convert(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "needed"),
+    [
+        ("first_weight", (4, 3, 3, 5), r"Convolution 'first' needs \(4, any, 3, 3\)"),
+        ("first_bias", (5,), r"Convolution 'first' needs \(4\)"),
+        ("norm_moving_var", (5,), r"BatchNorm 'norm' needs \(4\)"),
+        ("slope_gamma", (3,), r"LeakyReLU 'slope' needs \(4\)"),
+        ("up_weight", (4, 3, 2, 2), r"Deconvolution 'up' needs \(8, 3, 2, 2\)"),
+        ("dense_weight", (5,), r"FullyConnected 'dense' needs \(5, any\)"),
+        ("offset_bias", (1, 4), r"the graph needs \(any, 5\)"),
+    ],
+)
+def test_a_parameter_of_the_wrong_shape(convert, name, shape, needed):
+    F = mx.sym
+    x = F.Convolution(F.var("data"), kernel=(3, 3), num_filter=4, name="first")
+    x = F.LeakyReLU(F.BatchNorm(x, name="norm"), act_type="prelu", name="slope")
+    x = F.Pooling(F.concat(x, F.relu(x)), kernel=(2, 2))
+    x = F.Deconvolution(x, kernel=(2, 2), num_filter=6, num_group=2, name="up")
+    graph = F.FullyConnected(x, num_hidden=5, name="dense") + F.var("offset_bias", shape=(0, 5))
+    arrays = {k: mx.nd.array(v) for k, v in values_for(graph, data=X.shape).items() if k != "data"}
+    mx.model.save_checkpoint("model", 7, graph, arrays, {})
+    assert "warning" not in convert(*MODEL, output="right")
+    mx.model.save_checkpoint("model", 7, graph, arrays | {name: mx.nd.ones(shape)}, {})
+    with pytest.raises(SystemExit, match=f"does not fit the graph: {name} has shape .*{needed}"):
+        convert(*MODEL)
+    assert not Path("out-symbol.json").exists()
 
 
 def test_random_damage():

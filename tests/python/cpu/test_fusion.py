@@ -151,3 +151,41 @@ def test_the_graph_for_a_gpu_has_stocks_operators_only(rank):
     lowered = fitted(mxpool.to_channels_last(original), shape, on_gpu=True).symbol()
     assert not any(word in lowered.tojson() for word in ("weight_layout", "_contrib_"))
     assert_same_symbol(original, lowered, {"data": shape})
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        statistics,
+        lambda x: norm(conv(x), axis=2),
+        lambda x: F.Deconvolution(x, kernel=(2, 2), num_filter=4, num_group=2),
+    ],
+)
+def test_what_a_gpu_runs_channels_first_computes_the_same(build):
+    original = build(F.var("data"))
+    lowered = fitted(mxpool.to_channels_last(original), on_gpu=True)
+    for node in lowered.nodes:
+        if node.op in ("BatchNorm", "Deconvolution"):
+            assert node.attrs.get("axis") == "1" or node.attrs["layout"] == "NCHW"
+    assert_same_symbol(original, lowered.symbol(), {"data": SHAPE})
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_channels_first_data_is_blamed_on_its_layout(by_hand):
+    x = F.var("data")
+    graph = conv(x, layout="NHWC") if by_hand else mxpool.to_channels_last(conv(x))
+    arrays = {k: mx.nd.array(v) for k, v in values_for(graph, data=(1, 8, 9, 3)).items()}
+    wrong = arrays | {"data": mx.nd.ones((1, 3, 8, 9))}
+    compiled = mx.nd.CachedOp(graph)
+    message = r"'data' has shape \(1, 3, 8, 9\), which fits as NCHW, but the model takes it as NHWC"
+    for call in (
+        lambda: graph.bind(mx.cpu(), wrong),
+        lambda: graph.simple_bind(mx.cpu(), **{k: v.shape for k, v in wrong.items()}),
+        lambda: compiled(*wrong.values()),
+        lambda: (compiled(*arrays.values()), compiled(*wrong.values())),
+    ):
+        with pytest.raises(mx.MXNetError, match=message):
+            call()
+    with pytest.raises(mx.MXNetError) as error:
+        graph.bind(mx.cpu(), arrays | {"data": mx.nd.ones((1, 5, 8, 9))})
+    assert "fits as" not in str(error.value)

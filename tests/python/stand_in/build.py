@@ -24,7 +24,7 @@ def main(folder):
         source.write_text("".join(NOTHING % n for n in names))
         exported = "".join(f"{name}; " for name in names)
         versions.write_text(f"{library} {{ global: {exported} kernels_launched; local: *; }};")
-        sources = [source, Path(__file__).with_name("cuda.c")]
+        sources = [source, *Path(__file__).parent.glob("*.c")]
         flags = [
             "-std=c2x",
             "-shared",

@@ -28,35 +28,3 @@ int cudaMemcpy2DAsync(char* to, size_t to_pitch, const char* from, size_t from_p
 }
 int cudaLaunchKernel(void) { return ++kernels_launched, 0; }
 const char* cudaGetErrorString(void) { return "an error from the stand-in"; }
-size_t cudnnGetVersion(void) { return 8100; }
-
-// These show which arrays they were given.
-int cudnnPoolingForward(void*, void*, void*, void*, const float* x, void*, void*, float* y) {
-  return y[0] = x[0] + 1, 0;
-}
-int cudnnPoolingBackward(void*, void*, void*, void*, const float* y, void*, const float* dy, void*,
-                         const float* x, void*, void*, float* dx) {
-  return dx[0] = x[0], dx[1] = y[0], dx[2] = dy[0], 0;
-}
-
-// One convolution algorithm of each kind, which needs no workspace.
-#define ONE_ALGORITHM(name)                                                                     \
-  int cudnnGetConvolution##name##AlgorithmMaxCount(void*, int* count) { return *count = 1, 0; } \
-  int cudnnFindConvolution##name##Algorithm(void*, void*, void*, void*, void*, int, int* count, \
-                                            void* found) {                                      \
-    return *count = 1, memset(found, 0, 48), 0;                                                 \
-  }                                                                                             \
-  int cudnnGetConvolution##name##WorkspaceSize(void*, void*, void*, void*, void*, int,          \
-                                               size_t* size) {                                  \
-    return *size = 0, 0;                                                                        \
-  }
-// Each writes its two operands' first elements into its result.
-#define SHOWS_OPERANDS(name)                                                                    \
-  ONE_ALGORITHM(name)                                                                           \
-  int cudnnConvolution##name(void*, void*, void*, const float* a, void*, const float* b, void*, \
-                             int, void*, size_t, void*, void*, float* result) {                 \
-    return result[0] = a[0], result[1] = b[0], 0;                                               \
-  }
-SHOWS_OPERANDS(Forward)
-SHOWS_OPERANDS(BackwardData)
-SHOWS_OPERANDS(BackwardFilter)

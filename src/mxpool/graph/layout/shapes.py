@@ -9,9 +9,9 @@ from ..errors import GraphError
 from ..ir import Node
 from . import axes as ax
 from .axes import Order
-from .layers import FOLDED, rectify
+from .layers import CONVOLUTIONS, FOLDED, rectify
 from .rules import Rule
-from .site import AXES, Site, Tensor
+from .site import AXES, REASON, Site, Tensor
 
 
 class Transpose(Rule):
@@ -35,7 +35,22 @@ class Transpose(Rule):
             return site.as_it_was("has data of unknown rank")
         if sorted(order) != list(range(rank or len(order))):
             raise GraphError(f"{site.node} has axes {order}, which do not fit its data")
-        return [replace(site.data.transposed(order), name=site.node.name)]
+        tensor = replace(site.data.transposed(order), name=site.node.name)
+        if tensor.ref.node.is_variable and _shields(site):
+            return [replace(tensor, ref=site.builder.copy(tensor))]
+        return [tensor]
+
+
+def _shields(site: Site) -> bool:
+    """Whether a model's own transpose of a variable stands before one of stock's operators.
+
+    Several of those, such as `clip` and `mean`, get a gradient wrong if they must add to it. So
+    none may come to read a variable that it did not read before.
+    """
+    if site.node.attrs.keys() & {REASON, AXES}:
+        return False
+    readers = site.builder.readers[site.node]
+    return any(node.op not in (*CONVOLUTIONS, "Pooling", "BatchNorm") for node, _ in readers)
 
 
 class SwapAxes(Transpose):

@@ -42,6 +42,8 @@ class Builder:
 
     def __init__(self, old: Graph, last: bool) -> None:
         self.old, self.last = old, last
+        self.readers = old.readers()
+        self._copies: dict[Ref, Ref] = {}
         self._tensors: dict[Node, list[Tensor]] = {}
         self._moves: dict[tuple[Ref, Order], Ref] = {}
         self._names = {node.name for node in old.nodes}
@@ -62,6 +64,12 @@ class Builder:
         self._names.add(name)
         return name
 
+    def copy(self, tensor: Tensor) -> Ref:
+        """A copy of its array, which a reader that needs a transpose does without."""
+        copy = apply("_copy", self.fresh_name(f"{tensor.name}_copy"), tensor.ref)
+        self._copies[copy] = tensor.ref
+        return copy
+
     def stored(self, tensor: Tensor, order: Order, reason: str) -> Ref:
         """The array that holds `tensor` in this order."""
         if order == tensor.order:
@@ -75,7 +83,8 @@ class Builder:
             why = reason if order or ax.is_spatial(axes) else None
             name = self.fresh_name(f"{tensor.name}_transposed")
             before = ax.permuted(axes, tensor.order)
-            self._moves[tensor.ref, step] = _transpose(name, tensor.ref, before, step, why)
+            source = self._copies.get(tensor.ref, tensor.ref)
+            self._moves[tensor.ref, step] = _transpose(name, source, before, step, why)
         return self._moves[tensor.ref, step]
 
 
