@@ -8,6 +8,9 @@ import pytest
 from processes import finish, script, start
 
 import mxpool
+from mxpool.ops import launch
+from mxpool.ops.cpu import normalize, sources, sweep
+from mxpool.ops.dtypes import DTYPES
 
 #: Prints a result, and whether it compiled.
 POOL = """
@@ -61,10 +64,33 @@ def test_a_warm_cache_saves_the_compile(package):
     assert run(package) == "3.0 False"
 
 
-@pytest.mark.parametrize(("files", "kept"), [("*.nbi", 0.5), ("*.nbc", 0.5), ("*.nb?", 0)])
-def test_truncated_files(files, kept, package, cache):
-    for file in cache.rglob(files):
-        file.write_bytes(file.read_bytes()[: int(file.stat().st_size * kept)])
+def zero_a_sector(contents):
+    starts = (each.index(b"\x7fELF") + 64 for each in contents)
+    return [c[:at] + bytes(512) + c[at + 512 :] for c, at in zip(contents, starts, strict=True)]
+
+
+DAMAGE = {
+    "zeroed sector": zero_a_sector,
+    "flipped bit": lambda contents: [c[:999] + bytes([c[999] ^ 1]) + c[1000:] for c in contents],
+    "truncated": lambda contents: [each[: len(each) // 2] for each in contents],
+    "emptied": lambda contents: [b""] * len(contents),
+    "swapped": lambda contents: contents[1:] + contents[:1],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_costs_one_compile(damage, package, cache):
+    files = sorted(cache.rglob("*.nb?"), key=lambda file: file.stat().st_size)[:2]
+    for file, content in zip(files, DAMAGE[damage]([*map(Path.read_bytes, files)]), strict=True):
+        file.write_bytes(content)
+    assert run(package) == "3.0 True"
+    assert run(package) == "3.0 False"
+
+
+def test_a_file_that_cannot_be_replaced(package, cache):
+    file = min(cache.rglob("*.nbc"), key=lambda file: file.stat().st_size)
+    file.unlink()
+    file.mkdir()
     assert run(package) == "3.0 True"
 
 
@@ -82,6 +108,20 @@ def test_another_version_gets_its_own_kernels(package, cache):
         assert run(package) == "6.0 True"
     finally:
         reducers.write_text(original)
+
+
+def test_sources_that_a_kernel_is_not_made_from_may_change(package, cache):
+    others = [*package.rglob("cuda/*.py"), *package.rglob("winograd/*.py")]
+    assert others
+    for file in others:
+        file.write_text(file.read_text() + "# changed\n")
+    assert run(package) == "3.0 False"
+
+
+def test_a_kernel_is_made_from_its_specialisation_and_from_imported_constants():
+    recipe = sweep._Recipe(normalize.apply, DTYPES["float32"])
+    assert normalize.__name__ not in sources.modules_of(sweep.sweep)
+    assert {normalize.__name__, launch.__name__} <= set(sources.modules_of((1, recipe)))
 
 
 def test_nowhere_to_write(package):
