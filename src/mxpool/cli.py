@@ -31,6 +31,10 @@ def _info(_: argparse.Namespace) -> None:
 
         mxnet_version = f"{mxnet.__version__} ({loader.wheel()})"
         team = loader.bridge().mxpool_threads()
+    try:
+        onednn_version = library.version()
+    except PoolingError as error:
+        onednn_version = str(error)
     preferred = backends.preference() or "numba"
     rows = {
         "mxpool": __version__,
@@ -38,7 +42,7 @@ def _info(_: argparse.Namespace) -> None:
         "Python": platform.python_version(),
         "NumPy": numpy.__version__,
         "Numba": numba.__version__,
-        "oneDNN": library.version(),
+        "oneDNN": onednn_version,
         "ISA": isa.target().name,
         "threads": f"{team} (set OMP_NUM_THREADS to change)",
         "backends": f"{', '.join(backends.BACKENDS)}; preferring {preferred}",

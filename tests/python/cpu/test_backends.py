@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from driving import check_pooling
 from hypothesis import given
-from processes import script
+from processes import python, script
 from strategies import problems, seeded
 
 import mxpool
@@ -72,3 +72,33 @@ def test_an_unknown_backend_is_named(monkeypatch):
         mx.nd.Pooling(mx.nd.ones((1, 1, 4)), kernel=2)
     with pytest.raises(ValueError, match="MXPOOL_BACKEND is 'cuda'"):
         mxpool.ops.pool(np.ones((1, 1, 4)), kernel=2)
+
+
+@pytest.fixture
+def target(tmp_path):
+    """As `pip install --target` leaves oneDNN's package: without the library."""
+    record = tmp_path / "a/b/onednn_cpu_gomp-2023.2.0.dist-info/RECORD"
+    record.parent.mkdir(parents=True)
+    record.write_text("../../libdnnl.so.3,,\n")
+    record.with_name("METADATA").write_text("Name: onednn-cpu-gomp\nVersion: 2023.2.0\n")
+    return record.parents[1]
+
+
+def test_onednn_is_found_behind_a_target_folder(target):
+    assert "oneDNN    3.2" in python("-m", "mxpool", "info", PYTHONPATH=target)
+
+
+def test_a_missing_onednn_is_named_with_its_cure(target):
+    source = """
+        import functools, sys, mxnet as mx, mxpool.cli
+        from importlib import metadata
+        metadata.distributions = functools.partial(metadata.distributions, path=[sys.argv.pop()])
+        mxpool.cli.main()
+        x = mx.nd.ones((1, 1, 1))
+        try:
+            mx.nd.Convolution(x, x, kernel=1, num_filter=1, no_bias=True, layout="NWC")
+        except mx.MXNetError as error:
+            print(error)
+    """
+    message = "libdnnl.so.3 is missing.*pip install.* without --target"
+    assert re.search(f"{message}\nISA(?s:.*){message}", script(source, "info", target))

@@ -251,6 +251,12 @@ def math(name: str, first: Value, *rest: Operand) -> Value:
     return each(lambda *xs: call(f"llvm.{name}.{type_name(type_)}", type_, *xs), *operands)
 
 
+def across_lanes(operation: str, value: Value) -> Value:
+    """One of LLVM's reductions of a vector of integers to a scalar, such as "or"."""
+    name = f"llvm.vector.reduce.{operation}.{type_name(value.type)}"
+    return each(lambda x: call(name, value.element, x), value)
+
+
 def round_to_even(x: Value) -> Value:
     """For |x| below 2**22 (2**51 in float64): a sum this large has no fraction bits left."""
     shift = 1.5 * 2.0 ** (23 if x.element == F32 else 52)

@@ -66,6 +66,8 @@ class Convolver:
                 scales = stages.fold(routine["bias"], bias)
             forward.pack(routine, routine["weight"], scales, packed)
         forward.run(routine, routine["data"], packed, bias, routine["residual"], routine["output"])
+        if self.epilogue.act_type == "clip" and not forward.clips:
+            stages.activate(routine["output"])
 
     def backward(self, routine: Routine, mode: Mode) -> None:
         dy = self._through_stages(routine, Stages(self.epilogue, self.matrix, routine, mode))

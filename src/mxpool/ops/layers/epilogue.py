@@ -71,6 +71,11 @@ class Stages:
         launch = self.matrix.per_element(normalize.apply, Activation.of(self.params))
         routine.run(launch, x, routine["residual"], moments, routine["output"])
 
+    def activate(self, y: Array) -> None:
+        """The last stage alone, in place."""
+        launch = self.matrix.per_element(normalize.apply, Activation.of(self.params))
+        self.routine.run(launch, y, NOTHING, NOTHING, y)
+
     def gate(self, x: Array, gated: Array) -> Array:
         """Writes the gradient before the activation, which saw `x`, and gives its sums."""
         routine, sums = self.routine, self.routine.allocate(self.matrix.sums_nbytes)

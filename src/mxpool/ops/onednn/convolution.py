@@ -36,6 +36,8 @@ class Forward(NamedTuple):
     pack: Callable[[Routine, Array, Array, Array], None]
     #: Adds steps: (routine, x, packed, bias, residual, y).
     run: Callable[[Routine, Array, Array, Array, Array, Array], None]
+    #: Otherwise a clip is left to the caller. oneDNN's would turn NaN into the lower bound.
+    clips: bool = False
 
 
 class Direct:
@@ -96,9 +98,7 @@ class Direct:
         settings, stages = attributes(), Handle("post_ops", "post_ops_create")
         if epilogue.add_residual:
             stages.set("post_ops_append_binary", dnnl.BINARY_ADD, self._y)
-        if epilogue.act_type == "clip":
-            stages.set("post_ops_append_eltwise", dnnl.ELTWISE_CLIP, epilogue.a_min, epilogue.a_max)
-        elif epilogue.act_type:
+        if epilogue.act_type in ("relu", "leaky"):
             slope = epilogue.slope if epilogue.act_type == "leaky" else 0.0
             stages.set("post_ops_append_eltwise", dnnl.ELTWISE_RELU, slope, 0.0)
         settings.set("primitive_attr_set_post_ops", stages)

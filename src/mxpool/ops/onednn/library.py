@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from functools import cache
 from importlib import metadata
 from typing import Any
+
+from ..errors import PoolingError
+
+_PACKAGE, _RELEASE, _FILE = "onednn-cpu-gomp", "2023.2.0", "libdnnl.so.3"
 
 # From dnnl_types.h.
 CPU = 1
@@ -14,7 +19,7 @@ BF16, F32 = 2, 3
 FORWARD_TRAINING, FORWARD_INFERENCE = 64, 96
 AVG_INCLUDE_PADDING, AVG_EXCLUDE_PADDING = 0x2FF, 0x3FF
 CONVOLUTION_DIRECT, DECONVOLUTION_DIRECT = 1, 10
-ELTWISE_RELU, ELTWISE_CLIP, BINARY_ADD = 0x20, 0x2E, 0x1FFF0
+ELTWISE_RELU, BINARY_ADD = 0x20, 0x1FFF0
 ARG_SRC, ARG_DST, ARG_DIFF_SRC, ARG_DIFF_DST = 1, 17, 129, 145
 ARG_WEIGHTS, ARG_BIAS, ARG_DIFF_WEIGHTS, ARG_DIFF_BIAS = 33, 41, 161, 169
 ARG_SCRATCHPAD, ARG_SOURCE_SCALES, ARG_FIRST_POST_OP_SOURCE = 80, 4096 | 1, 32768 | 2
@@ -30,9 +35,16 @@ UNIMPLEMENTED = 3
 
 @cache
 def _library() -> ctypes.CDLL:
-    files = metadata.files("onednn-cpu-gomp") or ()
-    path = next(file for file in files if file.name == "libdnnl.so.3").locate()
-    return ctypes.CDLL(str(path), ctypes.RTLD_LOCAL)  # MXNet's copy has symbols of the same names
+    """From the first installed copy of the package that has it."""
+    files = (file for each in metadata.distributions(name=_PACKAGE) for file in each.files or ())
+    paths = (str(file.locate()) for file in files if file.name == _FILE)
+    if not (path := next(filter(os.path.exists, paths), None)):
+        raise PoolingError(
+            f"oneDNN's {_FILE} is missing: {_PACKAGE} is not installed, or `pip install --target` "
+            f"left the library out. Run `pip install --ignore-installed --no-deps {_PACKAGE}=="
+            f"{_RELEASE}` without --target"
+        )
+    return ctypes.CDLL(path, ctypes.RTLD_LOCAL)  # MXNet's copy has symbols of the same names
 
 
 def call(name: str, *arguments: Any) -> int:

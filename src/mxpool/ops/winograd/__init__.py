@@ -2,5 +2,6 @@
 
 oneDNN's direct convolution already runs at the processor's peak, and its x86 builds have no
 Winograd. A tile of 4x4 outputs is ``A (sum over channels of (G w G') * (B x B')) A'`` for the 6x6
-inputs x around it, so the sum is 36 matrix products.
+inputs x around it, so the sum is 36 matrix products. The few results that this would spoil are
+computed directly (see `doubts`).
 """

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 import numpy as np
 from numba.core import cgutils
@@ -20,6 +21,7 @@ MATRICES = SIDE * SIDE
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 
 Grid = Sequence[Sequence[Value]]
+Term = TypeVar("Term")
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -47,7 +49,7 @@ def heights() -> tuple[int, int]:
     return (12, 4) if target().name == "AVX-512" else (6, 2)
 
 
-def combination(factors: Sequence[float], items: Sequence[Value]) -> Value:
+def combination(factors: Iterable[float], items: Sequence[Value]) -> Value:
     terms = [(float(f), x) for f, x in zip(factors, items, strict=True) if f]
     (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if factor == 1 else total * factor
@@ -56,10 +58,47 @@ def combination(factors: Sequence[float], items: Sequence[Value]) -> Value:
     return total
 
 
+def _mirrored(matrix: np.ndarray) -> list[int]:
+    """The rows, of points ±p, that the next row equals but for the sign of every other entry."""
+    signs = (-1) ** np.arange(matrix.shape[1])
+    return [i for i in range(len(matrix) - 1) if np.allclose(matrix[i] * signs, matrix[i + 1])]
+
+
+def transformed(matrix: np.ndarray, items: Sequence[Value]) -> list[Value]:
+    """``matrix @ items``. Points ±p share the even and the odd part of a polynomial."""
+    paired, matrix, items = _mirrored(matrix), matrix.copy(), list(items)
+    for j in _mirrored(matrix.T):
+        items[j : j + 2] = items[j] + items[j + 1], items[j] - items[j + 1]
+        matrix[::2, j + 1], matrix[1::2, j + 1], matrix[1::2, j] = 0, matrix[1::2, j], 0
+    results = [combination(row, items) for row in matrix]
+    for i in paired:
+        factor = next(each for each in matrix[i, 1::2][::-1] if each)
+        even = combination(matrix[i, ::2], items[::2])
+        odd = combination(matrix[i, 1::2] / factor, items[1::2])
+        results[i : i + 2] = (combination((1, f), (even, odd)) for f in (factor, -factor))
+    return results
+
+
 def sandwich(matrix: np.ndarray, grid: Grid) -> list[list[Value]]:
     """``matrix @ grid @ matrix.T``."""
-    half = [[combination(row, line) for line in grid] for row in matrix]
-    return [[combination(row, line) for line in half] for row in matrix]
+    half = zip(*(transformed(matrix, line) for line in grid), strict=True)
+    whole = zip(*(transformed(matrix, column) for column in half), strict=True)
+    return list(map(list, whole))
+
+
+class Variable:
+    """A value that a loop changes."""
+
+    def __init__(self, start: Value) -> None:
+        self._address = cgutils.alloca_once_value(v.builder(), start.only)
+
+    @property
+    def value(self) -> Value:
+        return Value(v.builder().load(self._address))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        v.builder().store(new.only, self._address)
 
 
 @contextmanager
@@ -79,37 +118,39 @@ def load(base: Value, *offsets: Operand) -> Value:
 
 
 def multiply(
-    left: Callable[[int, Value], Value],
-    right: Value,
-    result: Value,
-    sizes: tuple[int, Value],
-    fresh: Value,
-    ahead: Callable[[Value], Value] | None = None,
+    left: Callable[[int, Term], Value],
+    right: Callable[[Term, int], Value],
+    result: Callable[[int], Value],
+    extent: tuple[int, AbstractContextManager[Term]],
+    fresh: Value | None = None,
+    ahead: Callable[[Term], Value] | None = None,
 ) -> None:
-    """``result += left @ right``, or ``=`` if `fresh`, for these numbers of rows and of terms.
+    """``result += left @ right``, or ``=`` if `fresh`, for so many rows and a loop over the terms.
 
-    `left` gives the address of an element. The others are dense, with `block` columns. `ahead`
-    gives an address to prefetch with each term.
+    There are `block` columns. `left` gives the address of an element, `right` that of a vector, and
+    `result` that of a row, which may repeat. `ahead` gives an address to prefetch with each term.
     """
-    (rows, terms), width = sizes, block() // lanes()
-    places = v.pack([at(result, index * lanes()) for index in range(rows * width)])
-    zero = v.constant(0, F32, lanes()).only
-    totals = [cgutils.alloca_once_value(v.builder(), zero) for _ in places.members]
-    with counting(0, terms) as term:
-        line = [load(right, term * block(), column * lanes()) for column in range(width)]
+    (rows, terms), columns = extent, range(0, block(), lanes())
+    zero, width = v.constant(0, F32, lanes()), len(columns)
+    totals = [Variable(zero) for _ in range(rows * width)]
+    with terms as term:
+        line = [load(right(term, column)) for column in columns]
         if ahead:
             memory.prefetch(memory.address(ahead(term), I8))
         for row in range(rows):
             factor = memory.load(left(row, term))
             for column, total in enumerate(totals[row * width : (row + 1) * width]):
-                updated = v.math("fmuladd", line[column], factor, memory.load(Value(total)))
-                v.builder().store(updated.only, total)
-    product = memory.load(Value(*totals))
-    v.either(
-        fresh,
-        lambda: memory.store(places, product),
-        lambda: memory.store(places, product + memory.load(places, lanes())),
-    )
+                total.value = v.math("fmuladd", line[column], factor, total.value)
+    product = v.pack([total.value for total in totals])
+    places = v.pack([at(start, each) for start in map(result, range(rows)) for each in columns])
+
+    def add() -> None:
+        memory.store(places, product + memory.load(places, lanes()))
+
+    if fresh is None:
+        add()
+    else:
+        v.either(fresh, lambda: memory.store(places, product), add)
 
 
 def in_strips(rows: Value, emit: Callable[[Value, int], None]) -> None:

@@ -13,19 +13,17 @@ from ..cpu import memory
 from ..cpu import vector as v
 from ..cpu.compiler import native
 from ..cpu.kernels import Kernel
-from ..cpu.normalize import activated
 from ..cpu.staging import staged
-from ..cpu.sweep import given
 from ..cpu.vector import F32, I64, Value
 from .algebra import (
     MATRICES,
+    OUTPUTS,
     SIDE,
     TAPS,
     A,
     G,
     at,
     block,
-    combination,
     counting,
     heights,
     in_strips,
@@ -33,8 +31,11 @@ from .algebra import (
     load,
     multiply,
     sandwich,
+    transformed,
 )
-from .tiles import CHUNK, Work, corner, gather, open_work, transform_input
+from .doubts import Signs, doubtful, holds
+from .tiles import CHUNK, Work, corner, gather, note, open_work, patch, transform_input
+from .windows import WINDOWS, bias_of, compute_outputs, note_outputs, note_zeros, output_of, write
 
 
 @staged
@@ -64,8 +65,8 @@ def _multiply_chunk(work: Work, filter_: Value, channel: Value, tiles: Value) ->
                 for item, factor in zip(items[1:], factors[1:], strict=True):
                     total = v.math("fmuladd", item, factor, total)
                 line.append(total)
-            for column, entries in enumerate(G):
-                memory.store(at(weights, column * weight_plane, index), combination(entries, line))
+            for column, value in enumerate(transformed(G, line)):
+                memory.store(at(weights, column * weight_plane, index), value)
         with counting(0, SIDE) as j:
             matrix = i * SIDE + j
             # Each of the 36 products fetches a quarter of one tap of the next chunk.
@@ -73,11 +74,12 @@ def _multiply_chunk(work: Work, filter_: Value, channel: Value, tiles: Value) ->
 
             def strip(slot: Value, height: int) -> None:
                 left = at(inputs, matrix * job.input_plane, slot * CHUNK)
+                products = at(work.scratch, job.products, matrix * job.product_plane)
                 multiply(
                     lambda row, term: at(left, term, row * CHUNK),
-                    at(weights, j * weight_plane),
-                    at(work.scratch, job.products, matrix * job.product_plane, slot * block()),
-                    (height, count),
+                    lambda term, column: at(weights, j * weight_plane, term * block(), column),
+                    lambda row: at(products, slot * block(), row * block()),
+                    (height, counting(0, count)),
                     channel == 0,
                     lambda term: at(next_, term * (block() // 4)),
                 )
@@ -85,25 +87,35 @@ def _multiply_chunk(work: Work, filter_: Value, channel: Value, tiles: Value) ->
             in_strips(tiles, strip)
 
 
+def _inside(work: Work, top: Value, left: Value) -> Value:
+    """The set of a tile's outputs that lie in the image."""
+    one, job = v.constant(1, I64), work.job
+    rows = (one << v.minimum(job.output_height - top, OUTPUTS) * OUTPUTS) - 1
+    columns = (one << v.minimum(job.output_width - left, OUTPUTS)) - 1
+    return rows & columns * sum(1 << row * OUTPUTS for row in range(OUTPUTS))
+
+
 @staged
-def _finish(work: Work, tile: Value, slot: Value, filter_: Value) -> None:
-    """One vector of filters of a tile: its products' transform, bias, residual and activation."""
-    job, (_, _, bias, residual, y) = work.job, work.arrays
-    first = at(work.scratch, job.products, slot * block(), filter_ % block())
-    zero = v.constant(0, F32, lanes())
-    shift = v.either(given(bias), lambda: load(bias, filter_), lambda: zero)
-    image, top, left = corner(job, tile)
-
-    def write(offset: Value, t: Value) -> None:
-        total = v.either(given(residual), lambda: t + load(residual, offset), lambda: t)
-        memory.store(at(y, offset), activated(total, *work.activation))
-
-    for i, line in enumerate(sandwich(A, gather(first, job.product_plane))):
-        for j, value in enumerate(line):
-            inside = (top + i < job.output_height) & (left + j < job.output_width)
-            with v.builder().if_then(inside.only, likely=True):
-                position = (image * job.output_height + top + i) * job.output_width + left + j
-                write(position * job.filters + filter_, value + shift)
+def _finish(work: Work, tile: Value, slot: Value, filter_: Value) -> Value:
+    """Write one vector of filters of a tile. Gives the set of outputs that are left to compute."""
+    job, first = work.job, corner(work.job, tile)
+    start = at(work.scratch, job.products, slot * block(), filter_ % block())
+    products = gather(start, job.product_plane)
+    results = sandwich(A, products)
+    inside, zeros = _inside(work, *first[1:]), memory.load(note(work, slot))
+    doubts = doubtful(Signs.of(A, products, results).among(inside & ~zeros)) & inside
+    trusted, bias = inside & ~doubts, bias_of(work, filter_)
+    for i, line in enumerate(patch(first, OUTPUTS)):
+        for j, place in enumerate(line):
+            with v.builder().if_then(holds(trusted & ~zeros, i * OUTPUTS + j).only, likely=True):
+                write(work, place, filter_, results[i][j] + bias)
+    with (
+        v.builder().if_then(((trusted & zeros) > 0).only, likely=False),
+        counting(0, WINDOWS) as window,
+        v.builder().if_then(holds(trusted & zeros, window).only),
+    ):
+        write(work, output_of(work, tile, window), filter_, bias)
+    return doubts
 
 
 def convolver(step: int, width: int, short: int) -> Kernel:
@@ -114,13 +126,21 @@ def convolver(step: int, width: int, short: int) -> Kernel:
         first, low = part * job.box_tiles, share * job.box_filters
         tiles = min(job.box_tiles, job.tiles - first)
         for slot in range((tiles + short - 1) & -short):  # spare slots repeat the last tile
-            transform_input(work, first + min(slot, tiles - 1), slot, 0, job.channels)
+            tile = first + min(slot, tiles - 1)
+            transform_input(work, tile, slot, 0, job.channels)
+            note_zeros(work, tile, slot)
         for start in range(low, min(low + job.box_filters, job.filters), width):
             for channel in range(0, job.channels, CHUNK):
                 _multiply_chunk(work, start, channel, tiles)
+            listed = 0
             for slot in range(tiles):
+                doubts = 0
                 for filter_ in range(start, min(start + width, job.filters), step):
-                    _finish(work, first + slot, slot, filter_)
+                    shift = (filter_ - start) // step * WINDOWS
+                    doubts |= _finish(work, first + slot, slot, filter_) << shift
+                if doubts:
+                    listed = note_outputs(work, listed, first + slot, doubts)
+            compute_outputs(work, listed, start)
 
     return kernel
 

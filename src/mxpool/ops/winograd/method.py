@@ -19,7 +19,7 @@ from ..onednn.primitives import Handle, reorder, tensor
 from ..routine import NOTHING, Array, Routine
 from ..threads import thread_count, thread_number_address
 from ..windows import ceil_div
-from . import forward, weight_gradient
+from . import forward, taps, weight_gradient, windows
 from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, block, heights, lanes
 from .tiles import CHUNK, SPACING, Job
 
@@ -42,14 +42,19 @@ class _Scratch(NamedTuple):
     product_plane: int
     products: int
     weights: int
+    notes: int
     floats: int
 
     @classmethod
-    def of(cls, tiles: int, channels: int, filters: int, weight_floats: int) -> _Scratch:
+    def of(
+        cls, tiles: int, channels: int, filters: int, weight_floats: int, words: int
+    ) -> _Scratch:
         input_plane, product_plane = (tiles * width + SPACING for width in (CHUNK, block()))
         products = ceil_div(channels, CHUNK) * MATRICES * input_plane
         weights = products + filters // block() * MATRICES * product_plane
-        return cls(input_plane, product_plane, products, weights, weights + weight_floats)
+        notes = weights + weight_floats
+        floats = notes + _rounded(2 * words, SPACING)
+        return cls(input_plane, product_plane, products, weights, notes, floats)
 
 
 class Tiling(NamedTuple):
@@ -97,7 +102,7 @@ class Tiling(NamedTuple):
         """`arrays` are x, the packed weights, the bias, the residual and y."""
         tiles, filters = self._cut(thread_count())
         box, weights = (tiles, self.source[-1], filters), SIDE * CHUNK * block()
-        scratch = _Scratch.of(tiles, self.source[-1], block(), weights)
+        scratch = _Scratch.of(tiles, self.source[-1], block(), weights, windows.note_words(tiles))
         self._run(routine, forward.compiled(), box, scratch, arrays, flipped, activation)
 
     def correlate(self, routine: Routine, x: Array, dy: Array) -> Array:
@@ -112,7 +117,8 @@ class Tiling(NamedTuple):
         tiles = ceil_div(self.tiles, parts)
         sums = ceil_div(channels, CHUNK) * filters // block() * MATRICES
         scratch = _Scratch.of(
-            min(tiles, weight_gradient.BATCH), channels, filters, sums * weight_gradient.sum_plane()
+            *(min(tiles, weight_gradient.BATCH), channels, filters),
+            *(sums * taps.sum_plane(), taps.note_words(channels)),
         )
         copies = Matrix(ceil_div(self.tiles, tiles), self.packed_floats, DTYPES["float32"])
         packed, box = routine.allocate(copies.nbytes), (tiles, channels, filters)
@@ -183,7 +189,7 @@ class Winograd(Direct):
         def run(routine: Routine, *arrays: Array) -> None:
             tiling.convolve(routine, False, Activation.of(epilogue), *arrays)
 
-        return Forward("Winograd", 4 * tiling.packed_floats, pack, run)
+        return Forward("Winograd", 4 * tiling.packed_floats, pack, run, clips=True)
 
     def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
         tiling = self._backward_tiling

@@ -14,14 +14,17 @@ from ..cpu import memory
 from ..cpu import vector as v
 from ..cpu.site import word
 from ..cpu.staging import staged
-from ..cpu.vector import F32, F64, I32, I64, Value
+from ..cpu.vector import F32, F64, I32, I64, Operand, Value
 from ..launch import WORD
-from .algebra import MATRICES, OUTPUTS, SIDE, B, Grid, at, counting, lanes, load, sandwich
+from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, B, Grid, at, counting, lanes, load, sandwich
 
 #: The channels that are multiplied at a time.
 CHUNK = 64
 #: A cache line between matrices, or the 36 would compete for one set of the cache.
 SPACING = 16
+
+#: An image, a row and a column.
+Place = tuple[Value, Value, Value]
 
 
 class Job(NamedTuple):
@@ -50,6 +53,7 @@ class Job(NamedTuple):
     product_plane: Any
     products: Any
     weights: Any
+    notes: Any
     thread_floats: Any
 
 
@@ -79,25 +83,43 @@ def open_work(call: Value) -> Work:
     )
 
 
-def corner(job: Job, tile: Value) -> tuple[Value, Value, Value]:
-    """The image, row and column of a tile's first output."""
+def note(work: Work, *offsets: Operand) -> Value:
+    """The address of one of the 64-bit words in which a kernel lists what to compute directly."""
+    return memory.address(at(work.scratch, work.job.notes), I64, *offsets)
+
+
+def corner(job: Job, tile: Value) -> Place:
+    """Of a tile's first output."""
     line = tile // job.tile_columns
     return line // job.tile_rows, line % job.tile_rows * OUTPUTS, tile % job.tile_columns * OUTPUTS
 
 
-def patch(
-    work: Work, array: Value, place: tuple[Value, ...], sizes: tuple[Value, ...], side: int
-) -> list[list[Value]]:
-    """The addresses of a square of positions. Those outside the image hold zeros."""
-    (image, top, left), (height, width, channels) = place, sizes
+def _position_at(
+    work: Work, array: Value, place: Place, sizes: tuple[Value, ...]
+) -> tuple[Value, Value]:
+    """Its address, and whether it is in the image. One that is not holds zeros."""
+    (image, row, column), (height, width, channels) = place, sizes
+    address = at(array, ((image * height + row) * width + column) * channels)
+    inside = row.below(height) & column.below(width)
+    return v.each(v.builder().select, inside, address, work.zeros), inside
 
-    def address(row: Value, column: Value) -> Value:
-        inside = at(array, ((image * height + row) * width + column) * channels)
-        return v.each(
-            v.builder().select, row.below(height) & column.below(width), inside, work.zeros
-        )
 
-    return [[address(top + i, left + j) for j in range(side)] for i in range(side)]
+def input_at(work: Work, place: Place) -> tuple[Value, Value]:
+    """A position of the step's x, counted from the start of its padding."""
+    job, (image, row, column) = work.job, place
+    place = (image, row - job.pad_top, column - job.pad_left)
+    return _position_at(work, work.arrays[0], place, (job.height, job.width, job.channels))
+
+
+def gradient_at(work: Work, place: Place) -> tuple[Value, Value]:
+    """A position of dy, in a step that has it after x."""
+    sizes = (work.job.output_height, work.job.output_width, work.job.filters)
+    return _position_at(work, work.arrays[1], place, sizes)
+
+
+def patch(first: Place, side: int) -> list[list[Place]]:
+    image, top, left = first
+    return [[(image, top + i, left + j) for j in range(side)] for i in range(side)]
 
 
 def gather(first: Value, plane: Value) -> list[list[Value]]:
@@ -113,10 +135,12 @@ def scatter(grid: Grid, first: Value, plane: Value) -> None:
 @staged
 def transform_input(work: Work, tile: Value, slot: Value, low: Value, count: Value) -> None:
     """Some channels of the step's x, into (chunk, 36, slot, channel)."""
-    job, (image, top, left) = work.job, corner(work.job, tile)
-    place = (image, top - job.pad_top, left - job.pad_left)
-    places = patch(work, work.arrays[0], place, (job.height, job.width, job.channels), SIDE)
+    job = work.job
+    places = [[input_at(work, each)[0] for each in line] for line in patch(corner(job, tile), SIDE)]
     with counting(0, count, lanes()) as channel:
         grid = sandwich(B, [[load(place, low, channel) for place in line] for line in places])
+        for line in places[TAPS - 1 :]:  # what the next tile is the first to read
+            for place in line[TAPS - 1 :]:
+                memory.prefetch(at(place, low, channel, job.channels * OUTPUTS))
         chunk = channel // CHUNK * MATRICES * job.input_plane
         scatter(grid, at(work.scratch, chunk, slot * CHUNK, channel % CHUNK), job.input_plane)
