@@ -73,6 +73,11 @@ def contested(x, windows):
     return x
 
 
+def shielded(x, tensors):
+    """For those of stock's operators that get ``grad_req="add"`` wrong on a variable."""
+    return x * 1 if any(x is tensors.get(name) for name in ("data", "data0", "data1")) else x
+
+
 class Step(NamedTuple):
     """One pass, and its results. A gradient is that of this pass alone."""
 
@@ -91,7 +96,7 @@ class Model:
     def __init__(self, draw):
         self.draw, self.rng = draw, np.random.default_rng(draw.getrandbits(32))
         self.rank = draw.choice([1, 2, 2, 2, 3])
-        self.parameters, self.statistics, self.filters, self.layers = {}, {}, [], []
+        self.parameters, self.statistics, self.weights, self.layers = {}, {}, {}, []
         # Equal lengths hide a wrong order from shape inference, so that values must show it.
         lengths = [draw.randint(2, (9, 6, 4)[self.rank - 1]) for _ in range(self.rank)]
         shape = (draw.randint(1, 3), draw.choice([1, 2, 3, 4, 6, 17]), *lengths)
@@ -150,13 +155,13 @@ class Model:
         self.parameters[name] = self.noise(shape, scale, mean)
         return name
 
-    def weight(self, shape, fan_in):
-        """Often one that another layer has."""
-        alike = [name for name in self.filters if self.parameters[name].shape == shape]
+    def weight(self, shape, fan_in, transposed=False):
+        """Often another layer's. Stock fails on one that is both convolved and deconvolved."""
+        alike = self.weights.setdefault((shape, transposed), [])
         if alike and self.draw.random() < 0.7:
             return self.draw.choice(alike)
-        self.filters.append(self.parameter("weight", shape, fan_in**-0.5))
-        return self.filters[-1]
+        alike.append(self.parameter("weight", shape, fan_in**-0.5))
+        return alike[-1]
 
     def __call__(self, F, variables):
         tensors = dict(variables)
@@ -215,6 +220,25 @@ def draw_model(seed):
             continue
 
 
+def write(value, array):
+    """As an optimizer does. Stock cannot copy into a weight that it has put in oneDNN's format."""
+    mx.nd.negative(mx.nd.array(-value), out=array)
+
+
+def run_in_float32(seed):
+    """Raises MXNetError if stock's own operators cannot run this model, as for a few in 1,000."""
+    model, history = draw_model(seed)
+    arrays = {k: mx.nd.array(v) for k, v in (history[0].values | model.statistics).items()}
+    for name, request in model.grad_req.items():
+        if request != "null":
+            arrays[name].attach_grad(request)
+    for step in history:
+        for name, value in step.values.items():
+            write(value, arrays[name])
+        run_pass(lambda: model(mx.nd, arrays), step.mode, list(map(mx.nd.array, step.heads)))
+        mx.nd.waitall()
+
+
 def _window(model, shape):
     """Parameters of a convolution, and the span of its kernel along each axis."""
     draw, channels = model.draw, shape[1]
@@ -233,7 +257,7 @@ def _window(model, shape):
 
 def _filtering(model, params, weight_shape, channels):
     fan_in = channels // params["num_group"] * math.prod(params["kernel"])
-    names = [model.weight((*weight_shape, *params["kernel"]), fan_in)]
+    names = [model.weight((*weight_shape, *params["kernel"]), fan_in, "adj" in params)]
     return names if params["no_bias"] else [*names, model.parameter("bias", params["num_filter"])]
 
 
@@ -251,6 +275,8 @@ def convolution(model, shape):
 
 def deconvolution(model, shape):
     params, spans = _window(model, shape)
+    if model.rank == 3 and max(params["dilate"]) > 1:  # which stock refuses
+        return None
     params["adj"] = tuple(model.draw.randrange(stride) for stride in params["stride"])
     axes = zip(shape[2:], spans, params["stride"], params["pad"], params["adj"], strict=True)
     lengths = [(n - 1) * stride + span - 2 * pad + adj for n, span, stride, pad, adj in axes]
@@ -299,7 +325,7 @@ def activation(model, shape):
             lambda F, x, t: F.relu(cornered(x, 0)),
             lambda F, x, t: F.Activation(cornered(x, 0), "relu"),
             lambda F, x, t: F.LeakyReLU(cornered(x, 0), slope=0.125),
-            lambda F, x, t: F.clip(cornered(x, 0, 1.5), 0, 1.5),
+            lambda F, x, t: F.clip(cornered(shielded(x, t), 0, 1.5), 0, 1.5),
             lambda F, x, t: F.Activation(x, "tanh"),
             lambda F, x, t: x * F.sigmoid(x),
         ]
@@ -315,8 +341,8 @@ def residual(model, shape):
     other = model.other(lambda each: each == shape)
     return model.draw.choice(
         [
-            lambda F, x, t: F.elemwise_add(x, t[other]),
-            lambda F, x, t: F.elemwise_add(t[other], x),
+            lambda F, x, t: F.elemwise_add(shielded(x, t), shielded(t[other], t)),
+            lambda F, x, t: F.elemwise_add(shielded(t[other], t), shielded(x, t)),
             lambda F, x, t: F.broadcast_add(x, t[other]),
             lambda F, x, t: F.add_n(x, t[other], x),
         ]
@@ -396,10 +422,12 @@ def along(model, shape):
     def windows(x):
         return np.moveaxis(x, axis, -1)
 
-    # Stock's flip overwrites a gradient that it should add to, so it never reads a variable.
-    same = [lambda F, x, t: F.softmax(x, axis=axis), lambda F, x, t: F.flip(-x, axis=axis)]
+    same = [
+        lambda F, x, t: F.softmax(x, axis=axis),
+        lambda F, x, t: F.flip(shielded(x, t), axis=axis),
+    ]
     reduced = [
-        lambda F, x, t: F.mean(x, axis=axis, keepdims=True),
+        lambda F, x, t: F.mean(shielded(x, t), axis=axis, keepdims=True),
         lambda F, x, t: F.max(contested(x, windows), axis=axis, keepdims=True),
     ]
     layer = model.draw.choice(same + reduced)

@@ -3,14 +3,15 @@
 As a script it takes the first seed and the one to stop before, and prints those that disagree.
 """
 
+import os
 import sys
-import traceback
 import warnings
 
 import mxnet as mx
 import numpy as np
 from models import assert_near
-from random_graphs import MODES, draw_model, run_pass
+from processes import start
+from random_graphs import MODES, draw_model, run_pass, write
 
 import mxpool
 
@@ -49,19 +50,19 @@ class Gluon:
 
 
 class Bind:
-    """Predicts with a second executor on the same arrays, which stock's fusion pass has seen."""
+    """Predicts with a new executor on the same arrays, which stock's fusion pass has seen."""
 
     modes = ("train", "predict", "dry run")
 
     def __init__(self, symbol, inputs, grad_req):
         self.trainer = symbol.simple_bind(mx.cpu(), grad_req, **inputs)
         arguments, states = self.trainer.arg_dict, self.trainer.aux_dict
-        self.predictor = symbol.bind(mx.cpu(), arguments, grad_req="null", aux_states=states)
+        self.predictor = lambda: symbol.bind(mx.cpu(), arguments, None, "null", states)
         self.arrays, self.gradients = arguments | states, self.trainer.grad_dict
 
     def run(self, mode, heads):
         records, trains = MODES[mode]
-        outputs = (self.trainer if trains else self.predictor).forward(is_train=trains)
+        outputs = (self.trainer if trains else self.predictor()).forward(is_train=trains)
         if records:
             self.trainer.backward(heads)
         return outputs
@@ -128,7 +129,7 @@ class Trial:
 
     def follow(self, route):
         for name, value in self.model.statistics.items():
-            route.arrays[name][:] = value
+            write(value, route.arrays[name])
         for number, step in enumerate(self.history):
             if step.mode in route.modes:  # no other changes the statistics
                 try:
@@ -138,7 +139,7 @@ class Trial:
 
     def _check(self, route, step):
         for name, value in step.values.items():
-            route.arrays[name][:] = _moved(value, self.orders.get(name))
+            write(_moved(value, self.orders.get(name)), route.arrays[name])
         expected = {}
         for name, gradient in step.gradients.items():
             adds = self.model.grad_req[name] == "add"
@@ -158,38 +159,56 @@ class Trial:
 
 
 ROUTES = {
-    "block": Trial.block,
     "hybridized": lambda trial: trial.block(active=True),
     "static": lambda trial: trial.block(static_alloc=True, static_shape=True),
     "SymbolBlock": Trial.symbol_block,
     "bind": lambda trial: Bind(trial.symbol, trial.inputs, trial.model.grad_req),
     "Module": lambda trial: Module(trial.symbol, trial.inputs, trial.model.grad_req),
+    "block": Trial.block,  # last, because it runs stock's layers, which may fail
 }
+
+
+class StockFails(Exception):
+    """Only the plain block failed, and so does the original without mxpool."""
+
+
+def _stock_fails(seed):
+    process = start("-c", f"import random_graphs; random_graphs.run_in_float32({seed})")
+    return "MXNetError" in process.communicate()[1]
 
 
 def check(seed):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no layer takes|Cannot decide type")
         trial, faults = Trial(seed), []
+        title = f"seed {seed}, {trial.ends}\n{trial.model}"
         for name, route in ROUTES.items():
             try:
                 trial.follow(route(trial))
-            except (AssertionError, RuntimeError) as error:
+            except AssertionError as error:
                 faults.append(f"{name}: {' '.join(str(error).split())[:300]}")
-    assert not faults, "\n".join([f"seed {seed}, {trial.ends}", str(trial.model), *faults])
+            except RuntimeError as error:
+                if name == "block" and not faults and _stock_fails(seed):
+                    raise StockFails from error
+                raise RuntimeError("\n".join([title, *faults, f"{name} failed"])) from error
+    assert not faults, "\n".join([title, *faults])
 
 
-def main(start, stop):
-    failed = []
-    for seed in range(start, stop):
+def main(first, stop, disagreed=0):
+    for seed in range(first, stop):
         try:
             check(seed)
-        except Exception as error:
-            failed.append(seed)
-            traceback.print_exception(error, limit=0, file=sys.stdout)
-            print(flush=True)
-    print(f"{stop - start - len(failed)} of {stop - start} graphs agree; the others: {failed}")
-    return bool(failed)
+        except AssertionError as error:
+            disagreed += 1
+            print(f"{error}\n", flush=True)
+        except StockFails:
+            print(f"seed {seed}: stock cannot run the original, and the graphs agree", flush=True)
+            # After an error in oneDNN, MXNet raises it again for every later operator.
+            os.execl(
+                sys.executable, sys.executable, __file__, *map(str, (seed + 1, stop, disagreed))
+            )
+    print(f"{disagreed} graphs disagree, before seed {stop}")
+    return bool(disagreed)
 
 
 if __name__ == "__main__":
