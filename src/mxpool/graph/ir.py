@@ -75,6 +75,11 @@ def apply(op: str, name: str, *inputs: Ref, **attrs: object) -> Ref:
     return Ref(Node(op, name, scope).but(inputs, None, **attrs))
 
 
+def copied(name: str, ref: Ref) -> Ref:
+    """The same values in another array. Stock's fusion pass can break a graph at a `_copy`."""
+    return apply("_mul_scalar", name, ref, scalar=1)
+
+
 class Graph:
     """The nodes that `heads` depend on. They are in MXNet's order, each after its inputs."""
 

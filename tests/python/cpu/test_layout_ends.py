@@ -52,6 +52,10 @@ TWINS = {
     "a transpose first": (lambda x, y: [F.transpose(y, TO_LAST, name="t"), y], [False, True]),
     "three": (lambda x, y: [_there_and_back(y, "a"), y, _there_and_back(y, "b")], [True] * 3),
     "an input": (lambda x, y: [y, F.transpose(x, TO_LAST, name="t")], [True, False]),
+    "an input twice": (
+        lambda x, y: [y, *(F.transpose(x, TO_LAST, name=name) for name in "ab")],
+        [True, False, False],
+    ),
     "a part": (lambda x, y: [F.transpose(F.split(y, 2)[1], TO_LAST, name="t")], [False]),
     "parts": (lambda x, y: [*(s := F.split(y, 2)), _there_and_back(s[0], "t")], [True] * 3),
     "fused": (lambda x, y: [z := F.relu(F.BatchNorm(y)), _there_and_back(z, "t")], [True] * 2),
@@ -66,6 +70,9 @@ def test_outputs_keep_their_names_and_their_gradients(case):
     assert converted.list_outputs() == original.list_outputs()
     assert_same_symbol(original, converted, {"data": SHAPE}, spatial=spatial)
     assert to_channels_first(converted).list_outputs() == original.list_outputs()
+    predictor = converted.simple_bind(mx.cpu(), "null", data=(2, 5, 7, 3))
+    assert list(predictor.arg_dict) == original.list_arguments()
+    assert [y.shape for y in predictor.forward()] == converted.infer_shape(data=(2, 5, 7, 3))[1]
 
 
 def test_an_output_that_is_listed_twice_takes_both_gradients():
@@ -91,6 +98,7 @@ def _pooled_last(x):
         (lambda x: [_pooled_last(x), conv(F.relu(x))], "NCHW"),
         (lambda x: [conv(x, "other", layout="NHWC"), conv(x)], "NCHW"),
         (lambda x: [F.BatchNorm(x, axis=3) + conv(F.var("image"))], "NCHW"),
+        (lambda x: [conv(x.swapaxes(1, 3) + F.relu(F.relu(x)))], "NCHW"),
         (lambda x: [F.BatchNorm(x, axis=3)], "NHWC"),
     ],
 )
@@ -130,3 +138,11 @@ def test_the_report_counts_layers_that_it_cannot_change():
     assert "convolutions and poolings: 1 of 3" in str(report)
     quantized = F.contrib.quantized_pooling(F.var("data"), kernel=(2, 2), name="pool")[0]
     assert layout_report(quantized).layers == {"pool": "NCHW"}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "int64"])
+def test_a_twin_keeps_its_dtype_and_values(dtype):
+    x, values = F.var("data"), np.full((1, 2, 2, 2), 2**60 + 1 if dtype == "int64" else 7, dtype)
+    graph = F.Group([F.Pooling(x, kernel=(1, 1)), F.transpose(x, TO_LAST)])
+    twin = to_channels_last(graph)[1].eval(data=mx.nd.array(values, dtype=dtype))[0].asnumpy()
+    assert twin.dtype == dtype and (twin == values).all()

@@ -83,7 +83,7 @@ def _evidence(
     must be the same, or if that is 0, it must be a main input.
     """
     queue: deque[tuple[Node, tuple[Node, ...], bool]] = deque([(variable, (), False)])
-    seen = {(variable, False)}
+    seen = set()
     while queue:
         source, path, broadcast = queue.popleft()
         for node, slot in readers.get(source, ()):
@@ -100,8 +100,10 @@ def _evidence(
                 kind = _KINDS.get(type(rule), Evidence.IMAGE_OPERATOR)
             if (any_rank or len(axes) == rank) and (layout := ax.layout_of(_before(onward, axes))):
                 yield kind, layout
-            if kind < Evidence.IMAGE_OPERATOR and (node, loose) not in seen:
-                seen.add((node, loose))
+            # Paths that transpose the variable differently may meet, and each is followed.
+            way = (node, loose, *(_before(onward, "01234"[:n]) for n in (3, 4, 5)))
+            if kind < Evidence.IMAGE_OPERATOR and way not in seen:
+                seen.add(way)
                 queue.append((node, onward, loose))
 
 

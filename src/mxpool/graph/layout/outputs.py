@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ir import Graph, Node, Ref, apply
+from ..ir import Graph, Node, Ref, copied
 from .site import Builder
 
 #: An output's name is its node's, and then this, unless the node has several.
@@ -28,7 +28,7 @@ def named_as_before(heads: Sequence[Ref], names: Sequence[str], builder: Builder
         renames = now != name and name == wanted + _SUFFIX
         can_rename = now == node.name + _SUFFIX and node not in kept and node not in renamed
         if (node, head.output) in distinct or (renames and not can_rename):
-            head = apply("_copy", builder.fresh_name(f"{wanted}_copy"), head)
+            head = copied(builder.fresh_name(f"{wanted}_copy"), head)
             renames = name == wanted + _SUFFIX
         if renames:
             renamed[head.node] = wanted

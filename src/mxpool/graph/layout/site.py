@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import GraphError
-from ..ir import Graph, Node, Ref, apply
+from ..ir import Graph, Node, Ref, apply, copied
 from . import axes as ax
 from .axes import Order
 
@@ -66,7 +66,7 @@ class Builder:
 
     def copy(self, tensor: Tensor) -> Ref:
         """A copy of its array, which a reader that needs a transpose does without."""
-        copy = apply("_copy", self.fresh_name(f"{tensor.name}_copy"), tensor.ref)
+        copy = copied(self.fresh_name(f"{tensor.name}_copy"), tensor.ref)
         self._copies[copy] = tensor.ref
         return copy
 
