@@ -1,7 +1,7 @@
 # Each target sets up what it needs. Choose the interpreter with PYTHON=python3.12, say.
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/mxpool/native/bridge/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard mxpool/native/*/*.cc mxpool/native/*/*.h)
 
 .PHONY: demo test bench clean
 
@@ -16,7 +16,7 @@ bench: .venv/.installed .venv-peers/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS) --peers .venv-peers/bin/python
 
 clean:
-	rm -rf .venv .venv-* build src/*.egg-info src/mxpool/native/*.so
+	rm -rf .venv .venv-* build *.egg-info mxpool/native/*.so
 
 .venv/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv

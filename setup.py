@@ -8,29 +8,18 @@ from setuptools.command.build_py import build_py
 
 # The build requirement is only located. Importing it fails on a recent NumPy.
 MXNET = Path(find_spec("mxnet").origin).parent
-BRIDGE = Path("src/mxpool/native/bridge")
-
-# As the wheels were built, less whatever needs a header that they do not ship.
-MACROS = {
-    "_GLIBCXX_USE_CXX11_ABI": 0,
-    "MXNET_USE_MKLDNN": 1,
-    "MSHADOW_STAND_ALONE": 1,
-    "MSHADOW_USE_CBLAS": 0,
-    "MSHADOW_USE_CUDA": 0,
-    "MSHADOW_USE_F16C": 0,
-    "MSHADOW_USE_MKL": 0,
-}
+NATIVE = Path("mxpool/native")
 
 bridge = Extension(
     "mxpool.native._bridge",
-    sources=sorted(map(str, BRIDGE.glob("*.cc"))),
-    depends=sorted(map(str, BRIDGE.glob("*.h"))),
-    define_macros=[(name, str(value)) for name, value in MACROS.items()],
+    sources=sorted(map(str, NATIVE.glob("*/*.cc"))),
+    depends=sorted(map(str, NATIVE.glob("*/*.h"))),
     library_dirs=[str(MXNET)],
     libraries=["mxnet"],
     extra_compile_args=[
         *(f"-isystem{MXNET / folder}" for folder in ("include", "include/mkldnn")),
-        *("-std=c++14", "-O2", "-g0", "-fopenmp", "-fvisibility=hidden"),
+        *("-std=c++17", "-O2", "-g0", "-fopenmp", "-fvisibility=hidden"),
+        f"-include{NATIVE / 'abi/abi.h'}",
         *("-fno-strict-aliasing", "-fno-access-control"),  # abi.h reaches into MXNet's objects
     ],
     extra_link_args=["-fopenmp", "-Wl,-Bsymbolic"],

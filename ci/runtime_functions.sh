@@ -26,7 +26,6 @@ unittest_gpu() {
 
 # On a GPU. Needs only NumPy, CuPy, Numba, pytest and compute-sanitizer, and not even the bridge.
 unittest_cupy() {
-    export PYTHONPATH=src
     python -c "import cupy; cupy.cuda.Device().use()"  # or the tests would only skip
     python -m pytest -q tests/python/gpu -k cupy
     for tool in memcheck racecheck; do
@@ -38,7 +37,7 @@ unittest_cupy() {
 # Needs no GPU, but installs mxnet-cu112, which is 500 MB, into an environment of its own.
 unittest_gpu_dispatch() {
     python3 -m venv .venv-cu112
-    .venv-cu112/bin/pip install --quiet ".[cu112]" pytest
+    .venv-cu112/bin/pip install --quiet --editable ".[cu112]" pytest
     mkdir -p .venv-cu112/cuda
     .venv-cu112/bin/python tests/python/stand_in/build.py .venv-cu112/cuda
     for suite in tests/python/stand_in/test_*.py; do
@@ -63,14 +62,15 @@ soak() {
 address_sanitizer() {
     local work
     work=$(mktemp -d)
-    cp -r pyproject.toml setup.py MANIFEST.in README.md LICENSE src "$work"
+    cp -r pyproject.toml setup.py MANIFEST.in README.md LICENSE _mxpool_numpy_aliases.py mxpool "$work"
     CFLAGS="-fsanitize=address -g" CXXFLAGS="-fsanitize=address -g" LDFLAGS=-fsanitize=address \
         python -m pip install --quiet --no-deps --target "$work/site" "$work"
     grep -q __asan_report "$work"/site/mxpool/native/_bridge*.so
     # The sanitizer must find the C++ runtime at the start. MXNet frees little at exit.
-    LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \
-        ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$work/site" python -m pytest -q \
-        tests/python/cpu/test_{operator,known_cases,onednn_formats,second_order,unpool,convolution,fused_layers}.py
+    # Python looks in the current folder first, so the tests start in that copy.
+    (cd "$work/site" && ASAN_OPTIONS=detect_leaks=0 \
+        LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \
+        python -m pytest -q "$OLDPWD"/tests/python/cpu/test_{operator,known_cases,onednn_formats,second_order,unpool,convolution,fused_layers,foreign_memory,stock_faults}.py)
     rm -rf "$work"
 }
 
@@ -94,7 +94,7 @@ upstream_tests() {
 # Set PYTHONS to the interpreters to try.
 packaging() {
     local repository=$PWD work python
-    local imports="import mxnet, mxpool.ops.cuda.recipe as cuda; cuda.templates()"
+    local imports="import mxnet, mxpool.ops.pooling.cuda.recipe as cuda; cuda.templates()"
     work=$(mktemp -d)
     for python in ${PYTHONS:-python3.10 python3.11 python3.12}; do
         "$python" -m venv --clear "$work/env"

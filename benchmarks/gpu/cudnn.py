@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from case import Unsupported
 
-from mxpool.ops.plan import Plan
+from mxpool.ops.pooling.problem import Plan
 
 _DTYPES = {torch.float32: 0, torch.float16: 2}
 _MAX, _AVERAGE_WITH_PADDING, _AVERAGE = 0, 1, 2

@@ -15,10 +15,10 @@ from case import Case, Unsupported
 from engines.pytorch import function_for
 
 from mxpool import ops
-from mxpool.ops.dtypes import dtype_of
-from mxpool.ops.geometry import axes_of
-from mxpool.ops.params import Params
-from mxpool.ops.plan import Plan
+from mxpool.core.dtypes import dtype_of
+from mxpool.ops.pooling.geometry import axes_of
+from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.problem import Problem
 
 from . import cudnn
 
@@ -89,7 +89,7 @@ def _pytorch(function: Callable[..., Any], x: torch.Tensor, dy: torch.Tensor) ->
     ]
 
 
-def _traffic(plan: Plan) -> list[int]:
+def _traffic(plan: Problem) -> list[int]:
     taps = [axis.taps for axis in axes_of(plan).axes]
     tapped = math.prod(float((each.transposed().size > 0).mean()) for each in taps)
     x, y = (math.prod(each) * plan.dtype.itemsize for each in (plan.shape, plan.output_shape))
@@ -103,7 +103,7 @@ class Layer:
     def __init__(self, case: Case, peers: list[str]) -> None:
         self.case, self.peers = case, peers
         params = Params.parse({**case.params, "layout": case.layout})
-        self.plan = Plan(params, case.stored_shape, dtype_of(case.dtype))
+        self.plan = Problem(params, case.stored_shape, dtype_of(case.dtype))
         self.eager = function = function_for(case)
         self.compiled = torch.compile(lambda x: function(x), dynamic=False)
 

@@ -6,26 +6,13 @@ from importlib.util import find_spec
 import numpy as np
 from passes import Fenced
 
-from mxpool.ops import backends, devices, threads
-from mxpool.ops.launch import Call
+from mxpool.ops import devices
 
 
 class OnHost(Fenced):
     """Needs `host_gpu.gpu` in the place of `device.gpu`."""
 
-    checks_tangents = True
-
-    def address(self, buffer):
-        return buffer.ctypes.data
-
-    def launch(self, plan_launch, buffers, add=False):
-        """`plan_launch` takes whether the buffers are aligned."""
-        addresses = {name: self.address(buffer) for name, buffer in buffers.items()}
-        kept = devices.Kept(plan_launch(not any(each % 16 for each in addresses.values())))
-        threads.run(kept.launch, Call(add=add, **addresses))
-
-    def run(self, plan, pass_, buffers, add):
-        self.launch(lambda aligned: backends.gpu_launch(plan, pass_, 0, aligned, add), buffers, add)
+    checks_tangents, gpu = True, 0
 
 
 class OnGpu(OnHost):
@@ -53,13 +40,15 @@ class OnGpu(OnHost):
 class Redirected(devices.Host):
     """Takes the place of the host, so that `mxpool.ops` pools NumPy arrays on `gpu`."""
 
+    number = 0
+
     def __init__(self, gpu):
         self.gpu = gpu
 
-    def run(self, planner, key, arrays):
+    def run(self, use, pass_, arrays):
         buffers = {name: self.gpu.put(array, True) for name, array in arrays.items()}
-        self.gpu.launch(lambda aligned: planner(*key, 0, aligned), buffers)
-        for name in {"result", "argmax"} & set(arrays):
+        devices.run_at(use, pass_, {name: self.gpu.address(x) for name, x in buffers.items()})
+        for name in ["d_data"] if pass_.is_backward else arrays.keys() - {*use.signature.inputs}:
             arrays[name][...] = self.gpu.get(buffers[name])
 
 

@@ -86,11 +86,11 @@ def test_public_functions(params):
 
 def test_bad_arrays_are_named():
     x = np.zeros((1, 1, 4), np.float32)
-    with pytest.raises(ops.PoolingError, match="dtype int64"):
+    with pytest.raises(ops.OperatorError, match="dtype int64"):
         ops.pool(x.astype(np.int64), kernel=2)
-    with pytest.raises(ops.PoolingError, match=r"dy has shape \(1, 1, 4\)"):
+    with pytest.raises(ops.OperatorError, match=r"dy has shape \(1, 1, 4\)"):
         ops.pool_grad(x, x, kernel=2)
-    with pytest.raises(ops.PoolingError, match="only floats have gradients"):
+    with pytest.raises(ops.OperatorError, match="only floats have gradients"):
         ops.pool_grad(x.astype(np.int8), x, kernel=1)
 
 

@@ -197,7 +197,7 @@ def test_errors_name_their_cause():
         mx.MXNetError, match=r"residual has shape \(3,\), but must have \(1, 2, 3\)"
     ):
         mx.nd.contrib.FusedBatchNorm(x, *[channel] * 5, add_residual=True)
-    with pytest.raises(mx.MXNetError, match="gamma has dtype float64, but must have float32"):
+    with pytest.raises(mx.MXNetError, match="gamma has dtype float64, but must be float32"):
         mx.nd.contrib.FusedBatchNorm(x, channel.astype("float64"), *[channel] * 3)
     with pytest.raises(mx.MXNetError, match="act_type is 'tanh', but must be one of"):
         mx.nd.contrib.FusedBatchNorm(x, *[channel] * 4, act_type="tanh")

@@ -1,6 +1,7 @@
 """What a channels-last graph becomes when it is compiled."""
 
 import mxnet as mx
+import numpy as np
 import pytest
 from models import assert_near, assert_same_symbol, last, operators, values_for
 from mxnet import sym as F
@@ -189,3 +190,30 @@ def test_channels_first_data_is_blamed_on_its_layout(by_hand):
     with pytest.raises(mx.MXNetError) as error:
         graph.bind(mx.cpu(), arrays | {"data": mx.nd.ones((1, 5, 8, 9))})
     assert "fits as" not in str(error.value)
+
+
+ACTIVATIONS = {
+    "Activation": lambda F, x: F.Activation(x, act_type="relu"),
+    "relu": lambda F, x: F.relu(x),
+    "clip": lambda F, x: F.clip(x, 0, 6),
+    "leaky": lambda F, x: F.LeakyReLU(x, slope=0.5),
+    "flat leaky": lambda F, x: F.LeakyReLU(x, slope=0),
+}
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("size", [1, 3], ids=["oneDNN", "Winograd"])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_fused_activation_treats_nan_as_stocks_does(name, size, train):
+    x, weight = mx.nd.ones((1, 64, 16, 16)), mx.nd.ones((64, 64, size, size)) / 64
+    x[0, 0, 5, 5] = np.nan
+
+    def model(F, x, weight):
+        y = F.Convolution(x, weight, kernel=(size, size), num_filter=64, no_bias=True)
+        return ACTIVATIONS[name](F, y)
+
+    graph = mxpool.to_channels_last(model(F, F.var("data"), F.var("weight")))
+    assert operators(fitted(graph, (1, 16, 16, 64))) == ["_contrib_FusedConvolution"]
+    with mx.autograd.train_mode() if train else mx.autograd.predict_mode():
+        y = mx.nd.CachedOp(graph)(x.transpose((0, 2, 3, 1)), weight)
+    np.testing.assert_allclose(y.asnumpy(), last(model(mx.nd, x, weight).asnumpy()), rtol=1e-4)

@@ -12,7 +12,7 @@ from arrays import assert_close, sample
 from reference import Reference
 
 import mxpool
-from mxpool.ops.params import Params
+from mxpool.ops.pooling.params import Params
 
 NAMES = [each.name for each in fields(Params)]
 _NUMBERS = [1, 1, 1, 2, 2, 2, 3, 3, 0, 7, -1, 2**20, 2**28, 2**31 - 1, 2**31, 2**64, -(2**63)]
@@ -89,7 +89,7 @@ def test_the_parameter_parser(rounds):
             outcomes["error"] += 1
         try:
             Params.parse(params)
-        except mxpool.ops.PoolingError as error:
+        except mxpool.ops.OperatorError as error:
             assert names_a_cause.search(str(error)), params
     assert min(outcomes["result"], outcomes["error"]) > rounds / 10
     assert_close(mx.nd.Pooling(x, kernel=(2, 2)), Reference(values, {"kernel": (2, 2)}).y)

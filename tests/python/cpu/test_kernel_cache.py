@@ -8,9 +8,11 @@ import pytest
 from processes import finish, script, start
 
 import mxpool
-from mxpool.ops import launch
-from mxpool.ops.cpu import normalize, sources, sweep
-from mxpool.ops.dtypes import DTYPES
+from mxpool.core import launch
+from mxpool.core.dtypes import DTYPES
+from mxpool.jit import sweep
+from mxpool.ops.norm import kernels as normalize
+from mxpool.ops.pooling.cpu import sources
 
 #: Prints a result, and whether it compiled.
 POOL = """
@@ -101,7 +103,7 @@ def test_another_processor_gets_its_own_kernels(package, cache):
 
 def test_another_version_gets_its_own_kernels(package, cache):
     """Numba itself would notice a change only in the file that holds the kernel."""
-    reducers = package / "mxpool/ops/cpu/reducers.py"
+    reducers = package / "mxpool/ops/pooling/cpu/reducers.py"
     original = reducers.read_text()
     try:
         reducers.write_text(original.replace("target.put(state[0])", "target.put(state[0] * 2)"))

@@ -8,7 +8,7 @@ from processes import script
 from reference import Reference
 
 from mxpool import ops
-from mxpool.ops.params import MAX_WINDOW
+from mxpool.ops.pooling.params import MAX_WINDOW
 
 PAST_THE_LIMITS = {
     "pad is": {"kernel": (2, 2), "pad": (2**30, 0)},

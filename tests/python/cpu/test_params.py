@@ -2,8 +2,8 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-from mxpool.ops import PoolingError
-from mxpool.ops.params import Params
+from mxpool.ops import OperatorError
+from mxpool.ops.pooling.params import Params
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_entries_beyond_the_kernel_are_ignored():
     ],
 )
 def test_errors_name_the_parameter(params, message):
-    with pytest.raises(PoolingError, match=message):
+    with pytest.raises(OperatorError, match=message):
         Params.parse(params).output_shape((1, 1, 8, 8))
     with pytest.raises(mx.MXNetError, match=message):
         mx.nd.Pooling(mx.nd.ones((1, 1, 8, 8)), **params)

@@ -56,3 +56,21 @@ def test_lp_is_refused_only_when_its_second_order_is_taken():
     assert_close(dx, np.array([[[1, 2, 2, 1]]]) / 2)
     with pytest.raises(mx.MXNetError, match="only max, avg and sum"):
         dx.backward()
+
+
+REFUSED = {
+    "lp": lambda x: mx.nd.Pooling(x, kernel=2, pool_type="lp", p_value=2),
+    "convolution": lambda x: mx.nd.Convolution(
+        x, x, kernel=(2,), num_filter=1, layout="NWC", no_bias=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_missing_second_order_is_refused_even_where_dy_is_a_constant(name):
+    x = mx.nd.ones((1, 2, 4))
+    x.attach_grad()
+    with mx.autograd.record():
+        (dx,) = mx.autograd.grad(REFUSED[name](x), [x], create_graph=True)
+    with pytest.raises(mx.MXNetError, match="second-order gradient"):
+        dx.backward()

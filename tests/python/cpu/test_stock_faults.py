@@ -64,6 +64,20 @@ def test_batch_norm_after_one_whose_layout_has_another_name():
     assert script(source) == "ran\n"
 
 
+@pytest.mark.parametrize("rank", [1, 3])
+def test_batch_norms_gradient_on_data_in_onednns_format(rank):
+    kernel, ones, gradients = (3,) * rank, mx.nd.ones(16), []
+    x, weight = (mx.nd.array(noise(s)) for s in ((3, 16, *(6,) * rank), (16, 16, *kernel)))
+    x.attach_grad()
+    for through in (lambda y: y, lambda y: y * 1):  # which makes it plain
+        with mx.autograd.record():
+            y = mx.nd.Convolution(x, weight, kernel=kernel, num_filter=16, no_bias=True)
+            y = mx.nd.BatchNorm(through(y), ones, ones, ones * 0, ones * 1)
+        y.backward(mx.nd.array(noise(y.shape, 1)))
+        gradients.append(x.grad.asnumpy())
+    assert_near(*gradients)
+
+
 def convolution(F, x, w):
     return F.Convolution(x, w, kernel=(1, 1), num_filter=16, no_bias=True)
 
@@ -126,3 +140,20 @@ def test_fusion_keeps_the_statistics_that_batch_norm_outputs():
     executor = graph.simple_bind(mx.cpu(), grad_req="null", x=(1, 16, 2, 2))
     executor.aux_dict["norm_moving_mean"][:] = 3
     assert executor.forward()[1].asnumpy().tolist() == [3] * 16
+
+
+@pytest.mark.parametrize("changed", ["w", "b", "norm_gamma", "norm_moving_mean"])
+@pytest.mark.parametrize("layer", ["Convolution", "FullyConnected"])
+def test_a_fused_node_follows_its_parameters(layer, changed):
+    sizes = {"kernel": (1, 1), "num_filter": 8} if layer == "Convolution" else {"num_hidden": 8}
+    graph = getattr(mx.sym, layer)(*map(mx.sym.var, "xwb"), **sizes)
+    graph = mx.sym.BatchNorm(graph, fix_gamma=False, name="norm")
+    executor = graph.simple_bind(mx.cpu(), grad_req="null", x=(2, 16, 3, 3))
+    arrays = executor.arg_dict | executor.aux_dict
+    assert "_sg_mkldnn" in executor.debug_str()
+    for seed, array in enumerate(arrays.values()):
+        array[:] = abs(noise(array.shape, seed))
+    for _ in range(3):
+        expected = mx.nd.CachedOp(graph)(*map(arrays.get, graph.list_inputs()))
+        assert_near(executor.forward()[0], expected)
+        arrays[changed] *= -2

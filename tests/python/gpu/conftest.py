@@ -5,8 +5,8 @@ import host_gpu
 import pytest
 from gpus import OnGpu, OnHost, Redirected, cupy_sees_a_gpu
 
+from mxpool.backends import cuda as device
 from mxpool.ops import devices
-from mxpool.ops.cuda import device
 
 sys.path.append(str(Path(__file__).parents[1] / "cpu"))  # whose tests are shared, as upstream's are
 

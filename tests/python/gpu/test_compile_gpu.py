@@ -5,12 +5,12 @@ import re
 import nvrtc
 import pytest
 from gpu_layers import LAYERS
-from passes import passes_of, plan_of
+from passes import passes_of, use_of
 
-from mxpool.ops.cuda import recipe, unpool
-from mxpool.ops.cuda.schedule import Schedule
-from mxpool.ops.cuda.view import View
-from mxpool.ops.dtypes import DTYPES
+from mxpool.core.dtypes import DTYPES
+from mxpool.ops.pooling.cuda import recipe, unpool
+from mxpool.ops.pooling.cuda.schedule import Schedule
+from mxpool.ops.pooling.cuda.view import View
 
 pytestmark = [
     pytest.mark.skipif(not nvrtc.library(), reason="NVRTC's wheel is not installed"),
@@ -41,7 +41,7 @@ def compiled(architecture, specialisation):
 )
 def test_pooling_loads_16_bytes_at_a_time(name, architecture):
     for pass_ in passes_of(LAYERS[name], tangent=False)[-2:]:
-        schedule = Schedule(View(plan_of(LAYERS[name]), pass_, aligned=True))
+        schedule = Schedule(View(use_of(LAYERS[name]).plan.problem, pass_, aligned=True))
         ptx = compiled(architecture, schedule.recipe.source())
         assert _WIDE_LOAD.search(ptx) or (name == "direct_along" and schedule.view.backward)
 

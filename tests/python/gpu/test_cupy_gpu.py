@@ -11,8 +11,9 @@ from gpus import cupy_sees_a_gpu
 from reference import Reference
 
 from mxpool import ops
+from mxpool.backends import cuda as device
 from mxpool.ops import devices
-from mxpool.ops.cuda import device, self_check
+from mxpool.ops.pooling import self_check
 
 if not cupy_sees_a_gpu():
     pytest.skip("CuPy sees no GPU", allow_module_level=True)
@@ -71,7 +72,7 @@ def test_any_thread_may_call():
 def test_a_plan_may_be_dropped_with_work_in_flight():
     x = cupy.ones((64, 64, 100, 100), np.float32)
     results = [ops.pool(x, output_size=37, pool_type="avg") for _ in range(50)]
-    devices._kept.cache_clear()
+    devices._runner.cache_clear()
     gc.collect()
     ops.pool(x[:1], output_size=36)
     assert all((y == 1).all() for y in results)

@@ -30,7 +30,7 @@ from test_unpool_arrays import (  # noqa: F401
 )
 
 from mxpool import ops
-from mxpool.ops.cuda import schedule
+from mxpool.ops.pooling.cuda import schedule
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

@@ -14,8 +14,9 @@ from host_gpu import counter
 from reference import Reference
 
 from mxpool import ops
+from mxpool.backends import cuda as device
 from mxpool.ops import devices
-from mxpool.ops.cuda import device, self_check
+from mxpool.ops.pooling import self_check
 
 
 class SecondGpu(contextlib.nullcontext):
@@ -38,7 +39,7 @@ def stand_ins(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.setattr(device, "gpu", host_gpu.gpu)
     yield
-    devices._kept.cache_clear()
+    devices._runner.cache_clear()
 
 
 @pytest.mark.parametrize("offset", [0, 1])
@@ -52,7 +53,7 @@ def test_kernels_go_to_the_current_stream_of_the_arrays_device(offset):
     assert isinstance(y, Array)
     assert_close(y, reference.y)
     assert_close(pull_back(reference.y.view(Array)), reference.gradient(reference.y))
-    with pytest.raises(ops.PoolingError, match="dy is on the CPU, but the data is on GPU 1"):
+    with pytest.raises(ops.OperatorError, match="dy is on the CPU, but the data is on GPU 1"):
         pull_back(reference.y)
 
 
@@ -61,7 +62,7 @@ def test_tables_are_freed_with_their_plan():
     before = counter("allocations")
     ops.pool(np.ones((1, 1, 30), np.float32).view(Array), output_size=7)
     assert counter("allocations") == before + 1
-    devices._kept.cache_clear()
+    devices._runner.cache_clear()
     assert counter("allocations") == before
 
 

@@ -19,7 +19,7 @@ from processes import script
 from reference import Reference
 
 import mxpool
-from mxpool.ops.cuda import device
+from mxpool.backends import cuda as device
 
 device.gpu = host_gpu.gpu
 
@@ -152,7 +152,7 @@ def test_pooling_in_place_is_refused():
 def test_a_gpu_that_fails_the_check_gives_an_error_at_the_call(fault, cause):
     source = f"""
         import host_gpu, mxnet as mx, mxpool, pytest
-        from mxpool.ops.cuda import device
+        from mxpool.backends import cuda as device
         {fault}
         with pytest.raises(mx.MXNetError, match=r"(?s)failed their check on gpu.0.*({cause})"):
             mx.nd.Pooling(mx.nd.empty((1, 1, 4), mx.gpu()), kernel=2)

@@ -8,7 +8,8 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from mxpool.ops.cuda import device, recipe
+from mxpool.backends import cuda as device
+from mxpool.ops.pooling.cuda import recipe
 
 HERE = Path(__file__).parent
 _NAMES = itertools.count()
@@ -48,13 +49,13 @@ class HostGpu(device.Gpu):
     def __init__(self, number):
         super().__init__(number, driver()._name)
 
-    def compile(self, specialisation):
-        return compiled(specialisation)
+    def compile(self, source):
+        return compiled(source.removeprefix(recipe.templates()))
 
 
 @cache
 def compiled(specialisation):
-    entry = f'extern "C" void entry(void** arguments) {{ call({recipe.KERNEL}, arguments); }}'
+    entry = f'extern "C" void entry(void** arguments) {{ call({device.KERNEL}, arguments); }}'
     source = recipe.templates(HERE / "device.h") + specialisation + _CALLER + entry
     driver()
     library = ctypes.CDLL(

@@ -1,0 +1,1 @@
+"""Bindings to oneDNN and the CUDA driver. They know no operator."""

@@ -1,0 +1,153 @@
+"""The `mxpool` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import platform
+import runpy
+import sys
+import warnings
+from pathlib import Path
+
+from . import __version__
+from .core.errors import OperatorError
+from .jit import threads
+
+
+def _info(_: argparse.Namespace) -> None:
+    import numba
+    import numpy
+
+    from .backends.onednn import library
+    from .core import settings
+    from .jit import isa
+
+    mxnet_version, team = "not installed", threads.thread_count()
+    patches = []
+    if importlib.util.find_spec("mxnet"):
+        import mxnet
+
+        from .native import loader
+        from .native.abi import builds
+        from .patches import PATCHES
+
+        mxnet_version = f"{mxnet.__version__} ({builds.wheel()})"
+        team = loader.bridge().mxpool_threads()
+        patches = [f"  {patch.target}\n      {patch.reason}" for patch in PATCHES]
+    try:
+        onednn_version = library.version()
+    except OperatorError as error:
+        onednn_version = str(error)
+    preferred = settings.preference() or "numba"
+    rows = {
+        "mxpool": __version__,
+        "MXNet": mxnet_version,
+        "Python": platform.python_version(),
+        "NumPy": numpy.__version__,
+        "Numba": numba.__version__,
+        "oneDNN": onednn_version,
+        "ISA": isa.target().name,
+        "threads": f"{team} (set OMP_NUM_THREADS to change)",
+        "backends": f"{', '.join(settings.BACKENDS)}; preferring {preferred}",
+    }
+    for name, value in rows.items():
+        print(f"{name:10}{value}")
+    if patches:
+        print("patches", *patches, sep="\n")
+
+
+def _require_mxnet() -> None:
+    if not importlib.util.find_spec("mxnet"):
+        sys.exit("mxpool: MXNet is not installed; install mxpool with the extra [cpu] or [cu112]")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    _require_mxnet()
+    script = Path(arguments.script)
+    if not script.is_file():
+        sys.exit(f"mxpool: there is no script at {script}")
+    sys.argv = [arguments.script, *arguments.arguments]
+    sys.path[0] = str(script.resolve().parent)  # as `python script.py` has it
+    runpy.run_path(arguments.script, run_name="__main__")
+
+
+def _demo(_: argparse.Namespace) -> None:
+    _require_mxnet()
+    from .demo import demo
+
+    demo()
+
+
+def _choices(given: list[str] | None, default: str) -> str | dict[str, str]:
+    """A lone LAYOUT, or NAME=LAYOUT for some tensors."""
+    if not given or (len(given) == 1 and "=" not in given[0]):
+        return given[0] if given else default
+    if not all("=" in each for each in given):
+        sys.exit(f"mxpool: several layouts must each be NAME=LAYOUT, but got {' and '.join(given)}")
+    return dict(each.rsplit("=", 1) for each in given)
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    _require_mxnet()
+    from .graph import GraphError, checkpoint
+    from .graph.layout.options import Goal
+
+    ends = (_choices(each, arguments.to) for each in (arguments.inputs, arguments.outputs))
+    try:
+        with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always", UserWarning)
+            goal = Goal(arguments.to == "channels_last", *ends)
+            paths, report = checkpoint.convert(
+                arguments.graph, arguments.params, arguments.prefix, goal
+            )
+    except (GraphError, OSError) as error:
+        sys.exit(f"mxpool: {error}")
+    for note in notes:
+        print(f"mxpool: warning: {note.message}", file=sys.stderr)
+    text = "\n".join([str(report), *(f"wrote {path}" for path in paths)])
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+def _add_convert(convert: argparse.ArgumentParser) -> None:
+    convert.add_argument("graph", type=Path, help="a model's -symbol.json")
+    convert.add_argument("params", type=Path, nargs="?", help="its .params")
+    convert.add_argument("--to", required=True, choices=["channels_last", "channels_first"])
+    convert.add_argument(
+        "-o",
+        "--output",
+        dest="prefix",
+        required=True,
+        help="write PREFIX-symbol.json and PREFIX-0000.params, or into PREFIX if it is a directory",
+    )
+    for end in ("input", "output"):
+        convert.add_argument(
+            f"--{end}-layout",
+            dest=f"{end}s",
+            action="append",
+            metavar="[NAME=]LAYOUT",
+            help=f"of image {end}s, or of one {end}: channels_last, channels_first, unchanged, or "
+            "a layout such as NHWC (default: as --to)",
+        )
+    convert.set_defaults(do=_convert)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="mxpool", description="Right and fast pooling for MXNet.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print versions, settings and patches").set_defaults(do=_info)
+    commands.add_parser("demo", help="check and time real layers against stock").set_defaults(
+        do=_demo
+    )
+    run = commands.add_parser("run", help="run an unedited script with the plugin")
+    run.add_argument("script")
+    run.add_argument("arguments", nargs=argparse.REMAINDER)
+    run.set_defaults(do=_run)
+    _add_convert(commands.add_parser("convert", help="rewrite a saved model for another layout"))
+    arguments = parser.parse_args()
+    try:
+        arguments.do(arguments)
+    except OperatorError as error:
+        if arguments.command == "run":
+            raise
+        sys.exit(f"mxpool: {error}")

@@ -1,0 +1,110 @@
+"""What defines an operator. `ops/registry.py` lists the definitions."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from .errors import OperatorError
+from .layout import Shape
+from .parameters import Parameters
+from .routine import Routine
+
+P = TypeVar("P", bound=Parameters)
+Shapes = Mapping[str, Shape]
+
+
+class Signature(NamedTuple):
+    """An operator's arrays, which follow from its parameters alone."""
+
+    inputs: tuple[str, ...] = ("data",)
+    outputs: tuple[str, ...] = ("output",)
+    #: More outputs, which only the gradient sees.
+    hidden: tuple[str, ...] = ()
+    #: Of the arrays that do not have the first input's.
+    dtypes: Mapping[str, str] = {}
+    #: The inputs that the operator updates.
+    auxiliary: tuple[str, ...] = ()
+    #: The inputs and outputs that the gradient reads.
+    saved: tuple[str, ...] = ()
+    #: Those that stock's GPU code reads for it. A gradient is built before its device is known.
+    saved_for_stock: tuple[str, ...] = ()
+    #: Why the gradient has no gradient, or nothing if the plan has the pass TANGENT.
+    no_second_order: str = "it has no second-order gradient"
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        return self.inputs + self.outputs + self.hidden
+
+    def differentiable(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of these arrays that have a gradient."""
+        floats = (name for name in names if "int" not in self.dtypes.get(name, ""))
+        return tuple(name for name in floats if name not in self.auxiliary)
+
+
+class Plan(ABC):
+    """How an operator runs on given shapes, dtype and device. Its methods add steps to a routine.
+
+    A routine finds its arrays by name. The gradient of an array `a` is ``d_a``, and that of the
+    first output is ``dy``.
+    """
+
+    #: The memory formats that it has routines for, best first. 0 takes any array. On the CPU,
+    #: another number is a oneDNN format with that many channels side by side. On a GPU, it is the
+    #: alignment in bytes that every array must have.
+    formats: tuple[int, ...] = (0,)
+    #: Whether train mode differs from predict mode.
+    has_train_mode = False
+    has_gradient = True
+
+    @abstractmethod
+    def forward(self, routine: Routine) -> None:
+        """INFER, RECORD, TRAIN or TANGENT, as `routine.pass_` says."""
+
+    @abstractmethod
+    def backward(self, routine: Routine) -> None: ...
+
+
+class Operator(ABC, Generic[P]):
+    #: In MXNet. If stock has an operator of this name, this one takes it over.
+    name: str
+    doc: str
+    params: type[P]
+    #: Every input that it may have, with its description. A name that ends in [] is a list.
+    inputs: Mapping[str, str] = {"data": "The input."}
+    #: To take over only some of stock's nodes: an attribute, and the values of it that mark them.
+    only_where: tuple[str, ...] = ()
+    has_cuda_kernels = False
+
+    @abstractmethod
+    def signature(self, params: P) -> Signature: ...
+
+    @abstractmethod
+    def shapes(self, params: P, known: Shapes) -> Shapes:
+        """What follows, for inputs and outputs alike, from the arrays whose rank is known.
+
+        The first input is among those. Lengths may be `UNKNOWN`. It is called until nothing
+        changes, and a result that contradicts `known` is reported as an error.
+        """
+
+    @abstractmethod
+    def plan(self, params: P, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+        """`dtype` is the first input's, and `gpu` is None unless `has_cuda_kernels`."""
+
+    def check_cuda_kernels(self, gpu: int) -> None:
+        """Raise if they give wrong results there. MXNet's calls ask before they use them."""
+
+    # The other methods are for an operator that stock has too.
+
+    def check_stock_gpu(self, params: P, dtype: str) -> None:
+        """Raise unless stock's GPU code, which runs where mxpool's cannot, gets this right."""
+        raise OperatorError("it runs on the CPU only; move the data with as_in_context(mx.cpu())")
+
+    def stock_attributes(self, params: P, given: Mapping[str, str]) -> Mapping[str, Any]:
+        """Those of the nearest node that stock's parser accepts, for its GPU code and passes."""
+        return {}
+
+    def can_quantize(self, params: P, given: Mapping[str, str]) -> bool:
+        """Whether stock's int8 operator gets this node right."""
+        return False

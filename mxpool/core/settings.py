@@ -1,0 +1,17 @@
+"""What the environment asks of the operators."""
+
+from __future__ import annotations
+
+import os
+
+from .errors import OperatorError
+
+BACKENDS = ("numba", "onednn")
+
+
+def preference() -> str | None:
+    """The backend that ``MXPOOL_BACKEND`` names."""
+    name = os.environ.get("MXPOOL_BACKEND") or None
+    if name not in (None, *BACKENDS):
+        raise OperatorError(f"MXPOOL_BACKEND is {name!r}, but must be numba, onednn or unset")
+    return name

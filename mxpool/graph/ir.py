@@ -1,0 +1,179 @@
+"""A symbol's graph as plain Python objects, which a pass can read and rebuild."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import mxnet as mx
+
+from mxpool.core import parsing
+
+from .errors import REFUSALS, GraphError, cause_of
+
+Value = TypeVar("Value")
+
+
+class Ref(NamedTuple):
+    """One output of a node."""
+
+    node: Node
+    output: int = 0
+    #: How many times an operator has written to this variable, as BatchNorm does to its statistics.
+    version: int = 0
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    name: str
+    attrs: dict[str, str] = field(default_factory=dict)
+    inputs: list[Ref] = field(default_factory=list, repr=False)
+    #: The bodies of control flow and of partitioned operators, as MXNet saved them.
+    subgraphs: list[Any] = field(default_factory=list, repr=False)
+
+    @property
+    def is_variable(self) -> bool:
+        return self.op == "null"
+
+    def __str__(self) -> str:
+        return f"{'input' if self.is_variable else self.op} {self.name!r}"
+
+    def get(self, name: str, read: Callable[[str], Value], default: Value) -> Value:
+        """An attribute, through one of the readers in `parsing`."""
+        text = self.attrs.get(name)
+        if text is None or parsing.is_none(text):
+            return default
+        try:
+            return read(text)
+        except parsing.Expected as expected:
+            raise GraphError(f"{self}: {name} is {text}, but must be {expected}") from None
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return self.get(name, parsing.boolean, default)
+
+    def integers(self, name: str, default: tuple[int, ...] = ()) -> tuple[int, ...]:
+        return self.get(name, parsing.integers, default)
+
+    def entries(self, name: str) -> list[str]:
+        return self.get(name, parsing.entries, list[str]())
+
+    def but(self, inputs: Iterable[Ref], op: str | None = None, **changes: object) -> Node:
+        """A copy on other inputs, with some attributes set, or removed where they are None."""
+        attrs = {k: str(v) for k, v in {**self.attrs, **changes}.items() if v is not None}
+        return replace(self, op=op or self.op, attrs=attrs, inputs=list(inputs))
+
+
+def apply(op: str, name: str, *inputs: Ref, **attrs: object) -> Ref:
+    """The output of a new node, which is on its first input's device, and in the same loop body."""
+    source = inputs[0].node.attrs if inputs else {}
+    scope: dict[str, str] = {
+        k: v for k, v in source.items() if k in ("__ctx_group__", "__subgraph_name__")
+    }
+    return Ref(Node(op, name, scope).but(inputs, None, **attrs))
+
+
+def copied(name: str, ref: Ref) -> Ref:
+    """The same values in another array. Stock's fusion pass can break a graph at a `_copy`."""
+    return apply("_mul_scalar", name, ref, scalar=1)
+
+
+class Graph:
+    """The nodes that `heads` depend on. They are in MXNet's order, each after its inputs."""
+
+    def __init__(self, heads: Iterable[Ref], attrs: dict[str, Any]) -> None:
+        self.heads, self.attrs = list(heads), attrs
+        self.nodes: list[Node] = []
+        seen = set()
+        stack = [(head.node, False) for head in reversed(self.heads)]
+        while stack:
+            node, inputs_done = stack.pop()
+            if inputs_done:
+                self.nodes.append(node)
+            elif node not in seen:
+                seen.add(node)
+                stack += [(node, True), *((ref.node, False) for ref in reversed(node.inputs))]
+
+    @classmethod
+    def of(cls, symbol: Any, merge_variables: bool = False) -> Graph:
+        """With `merge_variables`, those of one name become one, as Gluon takes them to be."""
+        saved = json.loads(symbol.tojson(remove_amp_cast=False), strict=False)
+        return cls.of_saved(saved, merge_variables)
+
+    @classmethod
+    def of_saved(cls, saved: dict[str, Any], merge_variables: bool = False) -> Graph:
+        """From the JSON that MXNet writes for a symbol, or for the body of a node."""
+        nodes: list[Node] = []
+        variables: dict[str, Node] = {}
+
+        def refs(entries: list[list[int]]) -> list[Ref]:
+            return [Ref(nodes[number], *rest) for number, *rest in entries]
+
+        for entry in saved["nodes"]:
+            node = Node(entry["op"], entry["name"], entry.get("attrs", {}), refs(entry["inputs"]))
+            node.subgraphs = entry.get("subgraphs", [])
+            if merge_variables and node.is_variable:
+                node = variables.setdefault(node.name, node)
+            nodes.append(node)
+        return cls(refs(saved["heads"]), saved.get("attrs", {}))
+
+    @property
+    def variables(self) -> list[Node]:
+        return [node for node in self.nodes if node.is_variable]
+
+    def readers(self) -> dict[Node, list[tuple[Node, int]]]:
+        """For each node, the nodes that read any output of it, and as which of their inputs."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for slot, ref in enumerate(node.inputs):
+                readers[ref.node].append((node, slot))
+        return readers
+
+    def rebuilt(
+        self,
+        rebuild: Callable[[Node, Callable[[Ref], Ref]], Node | list[Ref]],
+        redeclare: Callable[[Node], Node] = lambda variable: variable,
+    ) -> Graph:
+        """With each operator replaced by `rebuild(node, new)`, where `new` translates a Ref.
+
+        That gives a node, or else what stands for each of the operator's outputs.
+        """
+        made: dict[Node, Node | list[Ref]] = {}
+
+        def new(ref: Ref) -> Ref:
+            now = made[ref.node]
+            return now[ref.output] if isinstance(now, list) else ref._replace(node=now)
+
+        for node in self.nodes:
+            made[node] = redeclare(node) if node.is_variable else rebuild(node, new)
+        return Graph(map(new, self.heads), self.attrs)
+
+    def json(self) -> str:
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+
+        def entries(refs: list[Ref]) -> list[list[int]]:
+            return [[numbers[node], output, version] for node, output, version in refs]
+
+        nodes = [
+            {"op": node.op, "name": node.name, "attrs": node.attrs, "inputs": entries(node.inputs)}
+            | ({"subgraphs": node.subgraphs} if node.subgraphs else {})
+            for node in self.nodes
+        ]
+        saved = {
+            "nodes": nodes,
+            "arg_nodes": [numbers[node] for node in self.variables],
+            "heads": entries(self.heads),
+            "attrs": self.attrs,
+        }
+        return json.dumps(saved, ensure_ascii=False)  # MXNet does not read \u escapes
+
+    def symbol(self, like: Any = None) -> Any:
+        """A Symbol, of NumPy's kind if `like` is."""
+        try:
+            symbol = mx.sym.load_json(self.json())
+        except REFUSALS as error:
+            raise GraphError(f"MXNet refuses the rewritten graph: {cause_of(error)}") from error
+        return symbol.as_np_ndarray() if isinstance(like, mx.sym.np._Symbol) else symbol

@@ -1,0 +1,98 @@
+"""The layouts at a graph's ends, and the transposes inside it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mxpool.core.layout import Layout
+
+from ..ir import Graph, Node
+from . import axes as ax
+from .layers import declared_layout
+from .rewrite import Flow, Variables
+from .site import REASON
+
+_LAYER = re.compile(
+    r"\w*(Convolution|Deconvolution)(_v1)?|Pooling(_v1)?"
+    r"|_contrib_(AdaptiveAvgPooling2D|quantized_conv|quantized_pooling)"
+)
+
+
+class Transposition(NamedTuple):
+    name: str
+    #: The node whose output is transposed.
+    source: str
+    #: The operators that read the result. There is none if it is only an output of the graph.
+    readers: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class LayoutReport:
+    """A layout is None for a tensor that is not known to be an image."""
+
+    inputs: dict[str, str | None]
+    outputs: dict[str, str | None]
+    #: Of each convolution and pooling, also in the bodies of loops and of fused operators.
+    layers: dict[str, str | None]
+    #: Those that move data, other than a parameter's.
+    transposes: list[Transposition]
+
+    def __str__(self) -> str:
+        lines = [
+            f"{kind} {name}: {layout or 'not an image'}"
+            for kind, layouts in (("input", self.inputs), ("output", self.outputs))
+            for name, layout in layouts.items()
+        ]
+        last = sum((layout or "").endswith("C") for layout in self.layers.values())
+        lines.append(f"channels-last convolutions and poolings: {last} of {len(self.layers)}")
+        lines.append(f"transposes: {len(self.transposes)}")
+        lines += [f"  after {each.source}: {each.reason}" for each in self.transposes]
+        return "\n".join(lines)
+
+
+def _layers(node: Node, rank: int = 0) -> Iterator[tuple[str, Layout | None]]:
+    """The convolutions and poolings that a node is or holds, given its data's rank if known."""
+    if _LAYER.fullmatch(node.op):
+        yield node.name, declared_layout(node, rank)
+    for body in node.subgraphs:
+        for inner in Graph.of_saved(body).nodes:
+            yield from _layers(inner)
+
+
+def report(symbol: Any, variables: Variables | None = None) -> LayoutReport:
+    flow = Flow(symbol, variables or Variables())
+    graph, tensors = flow.graph, flow.run(last=False, orders={})
+    readers = graph.readers()
+
+    def named(layout: object) -> str | None:
+        return str(layout) if layout else None
+
+    layers: dict[str, str | None] = {}
+    transposes, varying = [], set()
+    for node in graph.nodes:
+        if (
+            node.name in flow.inputs
+            if node.is_variable
+            else any(r.node in varying for r in node.inputs)
+        ):
+            varying.add(node)
+        rank = len(tensors[node.inputs[0]].axes) if node.inputs else 0
+        for name, layout in _layers(node, rank):
+            while name in layers:  # MXNet does not make names unique
+                name += "_"
+            layers[name] = named(layout)
+        if node in varying and node.op in ("transpose", "_np_transpose", "SwapAxis"):
+            ops = tuple(reader.op for reader, _ in readers[node])
+            reason = node.attrs.get(REASON, "the model itself transposes it")
+            transposes.append(Transposition(node.name, node.inputs[0].node.name, ops, reason))
+    outputs = zip(flow.outputs, graph.heads, strict=True)
+    return LayoutReport(
+        {name: named(ax.layout_of(flow.axes[name])) for name in flow.inputs},
+        {name: named(ax.layout_of(tensors[head].axes)) for name, head in outputs},
+        layers,
+        transposes,
+    )

@@ -1,0 +1,246 @@
+"""The kinds of rule for operators that have no layout of their own. `table` assigns them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mxpool.core import parsing
+
+from ..errors import GraphError
+from ..ir import Node, apply
+from . import axes as ax
+from .axes import Order
+from .site import Site, Tensor
+
+
+class Rule:
+    """How an operator is rewritten. This one is always right: it undoes any change of order."""
+
+    #: Whether an input that shares the output's axes may have fewer of them.
+    broadcasts = False
+    #: Whether such an input may instead hold as many values in a shape of another rank.
+    flattens = False
+
+    def rewrite(self, site: Site) -> list[Tensor]:
+        return site.as_it_was("has no layout rule")
+
+    # The other methods serve to tell which of a graph's inputs are images.
+
+    def expects(self, node: Node, rank: int) -> str:
+        """The axes that the first input must have, if any. Its `rank` is 0 if it is not known."""
+        return ""
+
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        """Whether this input's axes mean the same as the output's."""
+        return False
+
+    def reorders(self, node: Node, rank: int) -> Order:
+        """How the output has those axes transposed."""
+        return ()
+
+
+def common_order(tensors: Sequence[Tensor], last: bool) -> Order:
+    """The order for an operator that takes any: the goal's, if a feature map is in it already."""
+    maps = [tensor for tensor in tensors if ax.is_spatial(tensor.axes)]
+    for tensor in maps:
+        layout = ax.layout_of(tensor.axes)
+        if layout and tensor.order == ax.moving_channels(layout, last):
+            return tensor.order
+    return maps[0].order if maps else ()
+
+
+def common_axes(tensors: Sequence[Tensor]) -> str:
+    """What tensors of one rank have in common, led by the feature maps among them."""
+    known = sorted((t.axes for t in tensors if t.axes), key=lambda axes: not ax.is_spatial(axes))
+    return ax.merged(*(axes for axes in known if len(axes) == len(known[0])))
+
+
+@dataclass
+class Elementwise(Rule):
+    """Runs in any order, so long as its first `count` inputs (by default, all) are in the same."""
+
+    count: int | None = None
+
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        return self.count is None or slot < self.count
+
+    def rewrite(self, site: Site) -> list[Tensor]:
+        return self.flow(site, site.operands[: self.count])
+
+    def flow(self, site: Site, tensors: Sequence[Tensor]) -> list[Tensor]:
+        order, axes = common_order(tensors, site.builder.last), common_axes(tensors)
+        because = "needs its inputs in one order"
+        inputs = site.inputs([site.stored(each, order, because) for each in tensors], because)
+        node = site.node.but(inputs)
+        if not axes:
+            return site.result(node)
+        return self.finish(site, node, Tensor(inputs[0], node.name, axes, order))
+
+    def finish(self, site: Site, node: Node, data: Tensor) -> list[Tensor]:
+        """The outputs, given the node on its new inputs, which are all stored as `data` is."""
+        return site.result(node, data.axes, data.order)
+
+
+class Broadcast(Elementwise):
+    broadcasts = True
+
+    def rewrite(self, site: Site) -> list[Tensor]:
+        if not all(tensor.axes for tensor in site.operands):
+            axes = common_axes(site.operands).upper()
+            because = "has an input of unknown rank; give that variable a shape"
+            return site.as_it_was(because, axes if ax.is_spatial(axes) else "")
+        rank = max(len(tensor.axes) for tensor in site.operands)
+        widest = [tensor for tensor in site.operands if len(tensor.axes) == rank]
+        if not common_order(widest, site.builder.last):
+            aligned = [replace(t, axes=t.axes.rjust(rank, "x")) for t in site.operands]
+            return site.as_it_was("needs its inputs in one order", common_axes(aligned))
+        return self.flow(site, [_with_rank(site, tensor, rank) for tensor in site.operands])
+
+
+def _with_rank(site: Site, tensor: Tensor, rank: int) -> Tensor:
+    """With the leading axes that broadcasting would give it."""
+    while len(tensor.axes) < rank:
+        name = site.builder.fresh_name(f"{tensor.name}_expanded")
+        order = tensor.order and (0, *(axis + 1 for axis in tensor.order))
+        tensor = Tensor(
+            apply("expand_dims", name, tensor.ref, axis=0), name, "x" + tensor.axes, order
+        )
+    return tensor
+
+
+class SameRank(Elementwise):
+    """Elementwise when its inputs have one rank, but means something else when they do not."""
+
+    broadcasts = True
+
+    def rewrite(self, site: Site) -> list[Tensor]:
+        if len({len(tensor.axes) for tensor in site.operands}) > 1:
+            axes = site.operands[-1].axes
+            return site.as_it_was("has inputs that may differ in rank", axes)
+        return super().rewrite(site)
+
+
+class EachAlone(Rule):
+    """Output i depends on the shape of input i alone, elementwise."""
+
+    def rewrite(self, site: Site) -> list[Tensor]:
+        node = site.node.but(tensor.ref for tensor in site.operands)
+        outputs = site.results(node, "", ())
+        pairs = zip(site.operands, outputs, strict=False)
+        return [replace(tensor, ref=output.ref, name=node.name) for tensor, output in pairs]
+
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        return True
+
+
+class Along(Elementwise):
+    """Works along the axis, or axes, that an attribute names, and keeps the rank.
+
+    A value or a `default` of None flattens the data, unless the default is ().
+    """
+
+    def __init__(self, attribute: str, default: int | tuple[()] | None, count: int | None = None):
+        super().__init__(count)
+        self.attribute, self.default = attribute, default
+
+    def named(self, node: Node) -> tuple[int, ...] | None:
+        if parsing.is_none(node.attrs.get(self.attribute, self.default)):
+            return () if self.default == () else None
+        given = self.attribute in node.attrs
+        return node.integers(self.attribute) if given else parsing.integers(self.default)
+
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        return self.named(node) is not None and super().shares_axes(node, slot)
+
+    def rewrite(self, site: Site) -> list[Tensor]:
+        if self.named(site.node) is None:
+            return site.as_it_was("flattens its data")
+        return super().rewrite(site)
+
+    def finish(self, site: Site, node: Node, data: Tensor) -> list[Tensor]:
+        chosen = [site.axis(axis, len(data.axes)) for axis in self.named(node) or ()]
+        if data.order and chosen:
+            stored = tuple(map(data.stored_at, chosen))
+            node.attrs[self.attribute] = str(stored[0] if len(stored) == 1 else stored)
+        return self.outputs(site, node, data, chosen)
+
+    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
+        return site.results(node, ax.with_unit(data.axes, chosen, False), data.order)
+
+
+class Softmax(Along):
+    def rewrite(self, site: Site) -> list[Tensor]:
+        if len(site.operands) > 1:
+            return site.as_it_was("has lengths, which follow its other axes", site.data.axes)
+        return super().rewrite(site)
+
+
+class Split(Along):
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        return not node.flag("squeeze_axis")
+
+    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
+        dropped = chosen if node.flag("squeeze_axis") else []
+        return site.results(node, *ax.without(data.axes, data.order, dropped))
+
+
+class Squeeze(Along):
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        return False
+
+    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
+        return site.result(node, *ax.without(data.axes, data.order, chosen))
+
+
+class Reduce(Along):
+    """Reduces `axis`, under `keepdims` and `exclude`. A `default` of () stands for every axis."""
+
+    def __init__(self, default: tuple[()] | None = ()) -> None:
+        super().__init__("axis", default)
+
+    def named(self, node: Node) -> tuple[int, ...] | None:
+        named = super().named(node)
+        return named if named or self.default is not None else None
+
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        return node.flag("keepdims") and super().shares_axes(node, slot)
+
+    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
+        if not chosen or node.flag("exclude"):
+            chosen = [axis for axis in range(len(data.axes)) if axis not in chosen]
+        if node.flag("keepdims"):
+            return site.result(node, ax.with_unit(data.axes, chosen, True), data.order)
+        return site.result(node, *ax.without(data.axes, data.order, chosen))
+
+
+class SliceLike(Along):
+    broadcasts = True
+
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        return slot == 0
+
+    def rewrite(self, site: Site) -> list[Tensor]:
+        data, like = site.operands
+        if len(data.axes) != len(like.axes) or not ax.is_spatial(data.axes):
+            return site.as_it_was("cuts something other than a feature map to its size", data.axes)
+        return super().rewrite(site)
+
+
+class PerAxis(Elementwise):
+    """Has attributes with an entry per leading axis. Each keyword gives one's neutral entry."""
+
+    def __init__(self, **neutral: int | None) -> None:
+        super().__init__()
+        self.neutral = neutral
+
+    def finish(self, site: Site, node: Node, data: Tensor) -> list[Tensor]:
+        rank = len(data.axes)
+        for name, neutral in self.neutral.items():
+            entries = [entry.strip() for entry in node.entries(name)]
+            if len(entries) > rank:
+                raise GraphError(f"{node} has {len(entries)} entries in {name}, for {rank} axes")
+            if entries and data.order:
+                entries += [str(neutral)] * (rank - len(entries))
+                node.attrs[name] = f"({', '.join(entries[axis] for axis in data.order)})"
+        return site.result(node, data.axes.upper(), data.order)

@@ -1,0 +1,1 @@
+"""All that depends on how MXNet's wheels were built: which they are, and `abi.h`."""

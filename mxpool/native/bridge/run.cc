@@ -1,0 +1,288 @@
+// Runs a routine: on the CPU's threads, or on a GPU worker's stream.
+#include <omp.h>
+
+#include "operator.h"
+#include "weight_cache.h"
+
+namespace mxpool {
+namespace {
+
+using mxnet::kAddTo;
+using mxnet::kNullOp;
+
+bool wants_nothing(const Requests& requests) {
+  return std::all_of(requests.begin(), requests.end(), [](auto each) { return each == kNullOp; });
+}
+
+void check_arity(const Hooked& self, const Signature& node, size_t inputs, size_t outputs) {
+  const size_t gradient_inputs = node.differentiable_outputs.size() + node.saved.size();
+  if ((self.order == kForwardOp && outputs != node.outputs.size()) ||
+      (self.order == kBackwardOp && inputs != gradient_inputs)) {
+    fail(self.op.name +
+         " is part of a graph that was built before `import mxpool`; build it again");
+  }
+}
+
+const Plan& plan_of(const Hooked& self, const State& state) {
+  return self.order == kTangentOp && state.second_order ? *state.second_order : *state.plan;
+}
+
+// The first routine for the pass whose format `fits`, or else the one for any format.
+template <class Fits>
+const Routine* find(const Plan& plan, Pass pass, Fits fits) {
+  for (const Routine& routine : plan.routines) {
+    if (routine.serves(pass) && (routine.format == 0 || fits(routine.format))) return &routine;
+  }
+  return nullptr;
+}
+
+// A forward pass goes by the mode and by what is wanted, and a gradient by the forward pass.
+template <class Fits>
+const Routine& choose(const Hooked& self, State& state, bool train, const Requests& requests,
+                      Fits fits) {
+  const Plan& plan = plan_of(self, state);
+  const bool has_hidden = state.signature->outputs.size() > state.signature->visible_outputs;
+  Pass pass = kTangent;
+  if (self.order == kForwardOp) {
+    const bool records = (!has_hidden || requests.back() != kNullOp) && find(plan, kRecord, fits);
+    pass = state.pass = train ? kTrain : records ? kRecord : kInfer;
+  } else if (has_hidden && state.pass == kInfer) {
+    fail(self.op.name + ": backward needs a forward pass that was run for it");
+  } else if (self.order == kBackwardOp) {
+    pass = state.pass == kTrain ? kBackward : kPredictBackward;
+  }
+  const Routine* routine = find(plan, pass, fits);
+  if (routine == nullptr) fail(self.op.name + " has no gradient for this dtype");
+  return *routine;
+}
+
+// Threads that race each make one, and all keep the first.
+void* handle_of(const Lazy& lazy) {
+  if (lazy.create == nullptr) return nullptr;
+  std::shared_ptr<void> known = std::atomic_load(&lazy.handle);
+  if (known) return known.get();
+  void* made = nullptr;
+  if (lazy.create(&made, lazy.argument) != 0) return nullptr;  // which its launch then reports
+  const std::shared_ptr<void> own(made, lazy.destroy);
+  return std::atomic_compare_exchange_strong(&lazy.handle, &known, own) ? made : known.get();
+}
+
+bool is_due(const Step& step, const Requests& requests, bool stale) {
+  switch (step.when) {
+    case kWanted:
+      return requests[step.output] != kNullOp;
+    case kAdded:
+      return requests[step.output] == kAddTo;
+    case kOverwritten:
+      return requests[step.output] != kAddTo;
+    case kStale:
+      return stale;
+    default:
+      return true;
+  }
+}
+
+// `memory` gives each array's address, and whether the weight cache is stale.
+template <class Memory>
+void run_steps(const Operator& op, const Routine& routine, const Requests& requests, Memory& memory,
+               int threads, void* stream) {
+  alignas(128) char scratch[Call::kScratchBytes];
+  for (const Step& step : routine.steps) {
+    if (!is_due(step, requests, memory.is_stale())) continue;
+    Call call{step.arguments.data(), handle_of(step.lazy), false, stream,
+              step.parallel ? threads : 1};
+    call.scratch = scratch;
+    for (size_t index = 0; index < step.arrays.size(); ++index) {
+      const Array& array = step.arrays[index];
+      if (array.space == kNowhere) continue;
+      call.arrays[index] = static_cast<const char*>(memory.start(array)) + array.offset;
+      call.add |= array.space == kTotal && requests[array.number] == kAddTo;
+    }
+    if (call.threads == 1) {
+      step.entry(&call);
+    } else {
+#pragma omp parallel num_threads(threads)
+      step.entry(&call);
+    }
+    if (call.status != 0) {
+      fail(op.name + ": " + step.failure + " (status " + std::to_string(call.status) + ")");
+    }
+  }
+}
+
+// One per thread, as large as the largest routine has needed, so that its pages stay mapped.
+char* thread_scratch(size_t bytes) {
+  thread_local std::shared_ptr<char> memory;
+  thread_local size_t size = 0;
+  if (bytes > size) {
+    memory.reset(), size = 0;
+    memory = allocate(bytes), size = bytes;
+  }
+  return memory.get();
+}
+
+// The arrays of one run. Each is touched only when a step first needs it.
+class CpuMemory {
+ public:
+  CpuMemory(const Routine& routine, Format format, const Arrays& inputs, const Requests& requests,
+            const Arrays& outputs)
+      : inputs_(inputs),
+        outputs_(outputs),
+        requests_(requests),
+        formatted_(format),
+        scratch_(routine.scratch_bytes ? thread_scratch(routine.scratch_bytes) : nullptr),
+        found_(inputs.size() + 2 * outputs.size()) {
+    if (routine.cache_bytes) cache_.emplace(routine, inputs, plain_);
+  }
+
+  bool is_stale() const { return cache_ && cache_->is_stale(); }
+
+  const void* start(const Array& array) {
+    if (array.space == kScratch) return scratch_;
+    if (array.space == kCache) return cache_->data();
+    const size_t number = array.number;
+    if (array.space == kInput) {
+      const void*& found = found_[number];
+      return found ? found : found = buffers_for(inputs_[number]).read(inputs_[number]);
+    }
+    const bool adds = array.space == kTotal && requests_[number] == kAddTo;
+    const void*& found = found_[inputs_.size() + 2 * number + adds];
+    return found ? found : found = write(outputs_[number], requests_[number], adds);
+  }
+
+  // Whether every output that is to be added to has been.
+  bool has_added() const {
+    for (size_t number = 0; number < outputs_.size(); ++number) {
+      const bool adds = requests_[number] == kAddTo && outputs_[number].shape().Size() > 0;
+      if (adds && !found_[inputs_.size() + 2 * number + 1]) return false;
+    }
+    return true;
+  }
+
+  void finish() {
+    formatted_.finish(), plain_.finish();
+    if (cache_) cache_->publish();
+  }
+
+ private:
+  // oneDNN's formats are for the data's dtype. MXNet sees an array of another as plain, whatever
+  // order a routine keeps its elements in.
+  Buffers& buffers_for(const mxnet::NDArray& array) {
+    return array.dtype() == inputs_[0].dtype() ? formatted_ : plain_;
+  }
+
+  void* write(const mxnet::NDArray& output, mxnet::OpReqType request, bool adds) {
+    Buffers& buffers = buffers_for(output);
+    if (!adds && (request == kNullOp || request == kAddTo)) return buffers.discard(output);
+    const auto aliases = [&](const mxnet::NDArray& input) { return input.var() == output.var(); };
+    return buffers.write(output, adds, std::any_of(inputs_.begin(), inputs_.end(), aliases));
+  }
+
+  const Arrays &inputs_, &outputs_;
+  const Requests& requests_;
+  Buffers formatted_, plain_{{}};
+  char* scratch_;
+  std::optional<WeightCache> cache_;
+  std::vector<const void*> found_;  // each input, and then each output and its total
+};
+
+// oneDNN needs the team size that its primitives were described for.
+class Team {
+ public:
+  explicit Team(int threads) { omp_set_num_threads(threads); }
+  ~Team() { omp_set_num_threads(before_); }
+
+ private:
+  const int before_ = omp_get_max_threads();
+};
+
+// A kernel skips an output whose address is null.
+struct GpuMemory {
+  const Operator& op;
+  const Blobs &inputs, &outputs;
+  const Requests& requests;
+
+  bool is_stale() const { return false; }
+
+  const void* start(const Array& array) const {
+    if (array.space == kInput) return inputs[array.number].dptr_;
+    if (requests[array.number] == kNullOp) return nullptr;
+    const auto begin = [](const mxnet::TBlob& blob) { return static_cast<char*>(blob.dptr_); };
+    const auto end = [&](const mxnet::TBlob& blob) {
+      return begin(blob) + blob.Size() * mshadow::mshadow_sizeof(blob.type_flag_);
+    };
+    const mxnet::TBlob& output = outputs[array.number];
+    for (const auto& input : inputs) {
+      if (begin(input) < end(output) && begin(output) < end(input)) {
+        fail(op.name + ": out shares memory with an input, but must not on a GPU");
+      }
+    }
+    return output.dptr_;
+  }
+
+  bool is_aligned(int64_t bytes) const {
+    uintptr_t addresses = 0;
+    for (const auto& input : inputs) addresses |= uintptr_t(input.dptr_);
+    for (size_t number = 0; number < outputs.size(); ++number) {
+      if (requests[number] != kNullOp) addresses |= uintptr_t(outputs[number].dptr_);
+    }
+    return addresses % bytes == 0;
+  }
+};
+
+// Stock's operator may have more outputs, for oneDNN. Its GPU code counts those but ignores them,
+// so the first output, and its gradient, stand in for all.
+void run_stock(const Hooked& self, const Signature& node, const mxnet::OpContext& context,
+               const Blobs& inputs, const Requests& requests, const Blobs& outputs) {
+  const auto& run = self.op.stock.on_gpu[self.order];
+  if (!run)
+    fail(self.op.name + ": second-order gradients on a GPU need CuPy; install mxpool[cu112]");
+  const size_t count = self.op.stock.outputs ? self.op.stock.outputs(node.stock) : 1;
+  if (self.order == kForwardOp) {
+    return run(node.stock, context, inputs, Requests(count, requests[0]), Blobs(count, outputs[0]));
+  }
+  Blobs given(count, inputs[0]);
+  for (size_t index = 0; index < node.saved.size(); ++index) {
+    const size_t array = node.saved[index], first_output = node.inputs.size();
+    const size_t copies = array < first_output ? 1 : array == first_output ? count : 0;
+    given.insert(given.end(), copies, inputs[node.differentiable_outputs.size() + index]);
+  }
+  run(node.stock, context, given, requests, outputs);
+}
+
+}  // namespace
+
+void run_on_cpu(const Hooked& self, State& state, bool train, const Arrays& inputs,
+                const Requests& requests, const Arrays& outputs) {
+  check_arity(self, *state.signature, inputs.size(), outputs.size());
+  if (wants_nothing(requests)) return;
+  if (self.order == kForwardOp) state.format = format_of(inputs[0]);
+  const auto fits = [&](int64_t format) { return format == state.format.inner; };
+  const Routine& routine = choose(self, state, train, requests, fits);
+  if (routine.format == 0) state.format = {};
+
+  // A second team, on the caller's thread, would make libgomp stop spinning in MXNet's.
+  const bool alone = state.eager && std::this_thread::get_id() == state.caller;
+  const Team team(state.plan->threads);
+  CpuMemory memory(routine, state.format, inputs, requests, outputs);
+  run_steps(self.op, routine, requests, memory, alone ? 1 : state.plan->threads, nullptr);
+  memory.finish();
+  if (!memory.has_added()) fail(self.op.name + " cannot add to an array of this dtype");
+}
+
+// The engine has selected the device, and does the waiting.
+void run_on_gpu(const Hooked& self, State& state, const mxnet::OpContext& context,
+                const Blobs& inputs, const Requests& requests, const Blobs& outputs) {
+  check_arity(self, *state.signature, inputs.size(), outputs.size());
+  const auto is_empty = [](const mxnet::TBlob& blob) { return blob.Size() == 0; };
+  if (wants_nothing(requests) || std::all_of(outputs.begin(), outputs.end(), is_empty)) return;
+  if (state.plan->by_stock) {
+    return run_stock(self, *state.signature, context, inputs, requests, outputs);
+  }
+  GpuMemory memory{self.op, inputs, outputs, requests};
+  const auto fits = [&](int64_t alignment) { return memory.is_aligned(alignment); };
+  const Routine& routine = choose(self, state, context.is_train, requests, fits);
+  run_steps(self.op, routine, requests, memory, 1, cuda_stream(context));
+}
+
+}  // namespace mxpool

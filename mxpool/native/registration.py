@@ -1,0 +1,83 @@
+"""Puts mxpool's operators into a running MXNet."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import sys
+from typing import Any
+
+import mxnet as mx
+
+from mxpool.core.operator import Operator
+
+from . import invoke, loader, planner
+
+
+def register(operator: Operator[Any]) -> None:
+    """Add the operator, or take over stock's of that name."""
+    arrays = [
+        (name.removesuffix("[]"), "NDArray-or-Symbol" + "[]" * name.endswith("[]"), doc)
+        for name, doc in operator.inputs.items()
+    ]
+    function = loader.bridge().mxpool_install
+    function.restype = ctypes.c_void_p
+    installed = function(
+        planner.callback,
+        operator.name.encode(),
+        operator.doc.encode(),
+        _strings(*arrays, *operator.params.documented()),
+        _strings(operator.only_where),
+    )
+    if not operator.only_where:
+        _refresh_functions(operator.name, installed if list(operator.inputs) == ["data"] else None)
+
+
+def _strings(*groups: tuple[str, ...]) -> ctypes.Array[ctypes.c_char_p]:
+    """One null-terminated array."""
+    words = [word.encode() for group in groups for word in group]
+    return (ctypes.c_char_p * (len(words) + 1))(*words)
+
+
+def forget_compiled_graphs() -> None:
+    """Make hybridized blocks compile again. Their graphs hold stock's gradient nodes."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), mx.gluon.HybridBlock):
+            candidate._cached_op = None
+
+
+def _refresh_functions(operator: str, shortcut_to: int | None = None) -> None:
+    """Give MXNet's generated functions the new signature and documentation."""
+    for kind, make in (
+        ("ndarray", mx.nd.register._make_ndarray_function),
+        ("symbol", mx.sym.register._make_symbol_function),
+    ):
+        for registered, name, modules in _exports(operator, kind):
+            handle = ctypes.c_void_p()
+            mx.base.check_call(
+                mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle))
+            )
+            function = make(handle, registered, name)
+            if kind == "ndarray" and shortcut_to:
+                array = mx.np.ndarray if registered.startswith("_npx_") else mx.nd.NDArray
+                function = invoke.shortcut(function, handle, shortcut_to, array)
+            for module in (sys.modules[f"mxnet.{each}"] for each in modules):
+                # A closure is AMP's wrapper. It has to stay, and passes any keyword on.
+                if getattr(getattr(module, name, None), "__closure__", None) is None:
+                    setattr(module, name, function)
+
+
+def _exports(registered: str, kind: str) -> list[tuple[str, str, list[str]]]:
+    """An operator's names in the registry and in Python, and the modules that have the function."""
+    if registered.startswith("_contrib_"):
+        name = registered.removeprefix("_contrib_")
+        return [(registered, name, [f"{kind}.contrib", f"contrib.{kind}"])]
+    extensions = [f"{kind}.numpy_extension", *["numpy_extension"] * (kind == "ndarray")]
+    return [
+        (registered, registered, [kind, f"{kind}.op"]),
+        (
+            f"_npx_{registered.lower()}",
+            registered.lower(),
+            [*extensions, *(f"{each}._op" for each in extensions)],
+        ),
+    ]

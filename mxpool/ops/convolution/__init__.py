@@ -1,0 +1,1 @@
+"""Channels-last convolution and deconvolution on the CPU, and the stages that fuse with them."""

@@ -1,0 +1,164 @@
+"""A channels-last convolution or deconvolution, and its gradients, as oneDNN primitives.
+
+Data is read and written where it lies. Only weights are reordered, into the format that each
+primitive asks for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mxpool.backends.onednn import library as dnnl
+from mxpool.backends.onednn.primitives import Handle, Primitive, attributes, reorder, tensor
+from mxpool.core.dtypes import DType
+from mxpool.core.layout import Shape, strides_of
+from mxpool.core.routine import NOTHING, Array, Routine
+from mxpool.ops.norm.params import Epilogue
+
+from .params import Convolution
+
+
+def _channels_second(items: Shape) -> Shape:
+    return (items[0], items[-1], *items[1:-1])
+
+
+class Forward(NamedTuple):
+    """A forward pass whose weights are packed beforehand."""
+
+    #: Routines may share the packed weights of passes that have the same format.
+    format: str
+    nbytes: int
+    #: Adds steps: (routine, weight, a scale per filter or NOTHING, packed).
+    pack: Callable[[Routine, Array, Array, Array], None]
+    #: Adds steps: (routine, x, packed, bias, residual, y).
+    run: Callable[[Routine, Array, Array, Array, Array, Array], None]
+    #: Otherwise an activation that `keeps_nan` is left to the caller.
+    keeps_nan: bool = False
+
+
+class Direct:
+    def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
+        self.params, self.dtype = params, dtype
+        self._x, self._y = (
+            tensor(_channels_second(shape), dtype, _channels_second(strides_of(shape)))
+            for shape in (data, params.output_shape(data))
+        )
+        dims, strides = self.weight_axes = self._weight_axes(data, params.transposed)
+        self._weight, self._any_weight = tensor(dims, dtype, strides), tensor(dims, dtype)
+        self._convolution_axes = self._weight_axes(data, transposed=False)
+        self._filters = dims[: -1 - params.rank]
+        # oneDNN 3.2's 1x1 kernels copy a strided input to scratch memory. With less than a vector
+        # of channels, the weights' gradient on AVX2 then comes out wrong, or hangs.
+        copied = params.num_filter if params.transposed else data[-1]
+        self._overruns = max(params.stride) > 1 and copied // params.num_group % 16 != 0
+        padding = tuple(params.padding(axis, length) for axis, length in enumerate(data[1:-1]))
+        self._window = (params.stride, tuple(step - 1 for step in params.dilate), padding, padding)
+
+    def _weight_axes(self, data: Shape, transposed: bool) -> tuple[Shape, Shape]:
+        """Lengths and strides in oneDNN's order: groups if any, filters, channels, taps."""
+        shape, groups = self.params.weight_shape(data), self.params.num_group
+        axes = [shape, strides_of(shape)]
+        if self.params.weight_order.channels_last:
+            axes = list(map(_channels_second, axes))
+        (outer, inner, *taps), (outer_step, inner_step, *tap_steps) = axes
+        pairs = [(outer // groups, outer_step), (inner, inner_step)]
+        if transposed:
+            pairs.reverse()
+        if groups > 1:
+            pairs.insert(0, (groups, outer_step * (outer // groups)))
+        dims, strides = zip(*pairs, *zip(taps, tap_steps, strict=True), strict=True)
+        return dims, strides
+
+    def _bias(self, dtype: DType | None) -> Handle | None:
+        return tensor((self.params.num_filter,), dtype, (1,)) if dtype else None
+
+    def _primitive(
+        self, pass_: str, transposed: bool, *arguments: Any, mode: tuple[int, ...] = ()
+    ) -> Primitive:
+        name, algorithm = "convolution", dnnl.CONVOLUTION_DIRECT
+        if transposed:
+            name, algorithm = "deconvolution", dnnl.DECONVOLUTION_DIRECT
+        primitive = Primitive(f"{name}_{pass_}", dnnl.engine(), *mode, algorithm, *arguments)
+        if self._overruns and not transposed:
+            primitive.avoid("jit_1x1")
+        return primitive
+
+    def _forward(
+        self, mode: int, transposed: bool, *tensors: Handle | None, settings: Handle
+    ) -> Primitive:
+        """The tensors are x, the weights, the bias and y."""
+        arguments = (*tensors, *self._window, settings)
+        return self._primitive("forward", transposed, *arguments, mode=(mode,))
+
+    def _followed_by(self, epilogue: Epilogue) -> Handle:
+        settings, stages = attributes(), Handle("post_ops", "post_ops_create")
+        if epilogue.add_residual:
+            stages.set("post_ops_append_binary", dnnl.BINARY_ADD, self._y)
+        if epilogue.act_type and not epilogue.keeps_nan:
+            slope = epilogue.slope if epilogue.act_type == "leaky" else 0.0
+            stages.set("post_ops_append_eltwise", dnnl.ELTWISE_RELU, slope, 0.0)
+        settings.set("primitive_attr_set_post_ops", stages)
+        return settings
+
+    def forward(self, bias: DType | None, epilogue: Epilogue) -> Forward:
+        """With a bias of this dtype, and then the epilogue's residual and activation."""
+        tensors = (self._x, self._any_weight, self._bias(bias), self._y)
+        primitive = self._forward(
+            dnnl.FORWARD_INFERENCE,
+            self.params.transposed,
+            *tensors,
+            settings=self._followed_by(epilogue),
+        )
+
+        def pack(routine: Routine, weight: Array, scales: Array, packed: Array) -> None:
+            result = (primitive.tensor(dnnl.ARG_WEIGHTS), packed)
+            reorder(routine, (self._weight, weight), result, scales, self._filters)
+
+        def run(routine: Routine, *arrays: Array) -> None:
+            inputs = (dnnl.ARG_SRC, dnnl.ARG_WEIGHTS, dnnl.ARG_BIAS, dnnl.ARG_FIRST_POST_OP_SOURCE)
+            primitive.run_in(routine, dict(zip((*inputs, dnnl.ARG_DST), arrays, strict=True)))
+
+        role = dnnl.ARG_WEIGHTS
+        return Forward(primitive.format(role), primitive.nbytes(role), pack, run)
+
+    def forward_once(self, routine: Routine, epilogue: Epilogue, *arrays: Array) -> None:
+        """With weights that will have changed by the next pass: (x, weight, bias, residual, y)."""
+        x, weight, *rest = arrays
+        forward = self.forward(None if self.params.no_bias else self.dtype, epilogue)
+        packed = routine.allocate(forward.nbytes)
+        forward.pack(routine, weight, NOTHING, packed)
+        forward.run(routine, x, packed, *rest)
+
+    def _backward(self, name: str) -> tuple[Primitive, Handle]:
+        """A pass of the convolution that this is or that it reverses, and its weights as stored.
+
+        oneDNN's own deconvolution gradients would hide which kernel they run.
+        """
+        wide, narrow = (self._y, self._x) if self.params.transposed else (self._x, self._y)
+        dims, strides = self._convolution_axes
+        weights = tensor(dims, self.dtype)
+        forward = (wide, weights, None, narrow)
+        primitive = self._forward(dnnl.FORWARD_TRAINING, False, *forward, settings=attributes())
+        if name != "forward":
+            tensors = forward if name == "backward_weights" else (wide, weights, narrow)
+            primitive = self._primitive(
+                name, False, *tensors, *self._window, primitive, attributes()
+            )
+        return primitive, tensor(dims, self.dtype, strides)
+
+    def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
+        name, roles = "backward_data", (dnnl.ARG_DIFF_DST, dnnl.ARG_DIFF_SRC)
+        if self.params.transposed:
+            name, roles = "forward", (dnnl.ARG_SRC, dnnl.ARG_DST)
+        primitive, stored = self._backward(name)
+        packed = routine.allocate(primitive.nbytes(dnnl.ARG_WEIGHTS))
+        reorder(routine, (stored, weight), (primitive.tensor(dnnl.ARG_WEIGHTS), packed))
+        primitive.run_in(routine, {roles[0]: dy, dnnl.ARG_WEIGHTS: packed, roles[1]: dx})
+
+    def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
+        (primitive, stored), role = self._backward("backward_weights"), dnnl.ARG_DIFF_WEIGHTS
+        wide, narrow = (dy, x) if self.params.transposed else (x, dy)
+        packed = routine.allocate(primitive.nbytes(role))
+        primitive.run_in(routine, {dnnl.ARG_SRC: wide, dnnl.ARG_DIFF_DST: narrow, role: packed})
+        reorder(routine, (primitive.tensor(role), packed), (stored, d_weight))

@@ -1,0 +1,94 @@
+"""Channels-last `Convolution` and `Deconvolution`, and `contrib.FusedConvolution`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mxpool.core.errors import OperatorError
+from mxpool.core.layout import Layout
+from mxpool.core.operator import Operator, Plan, Shapes, Signature
+from mxpool.ops.norm import params as norm
+
+from . import params as p
+
+
+class Convolution(Operator[p.Convolution]):
+    name = "Convolution"
+    doc = ""
+    params = p.Convolution
+    inputs = {
+        **Operator.inputs,
+        "weight": "The filters.",
+        "bias": "One per filter, unless no_bias.",
+    }
+    only_where: tuple[str, ...] = ("layout", *(str(Layout(rank, True)) for rank in (1, 2, 3)))
+
+    def signature(self, params: p.Convolution) -> Signature:
+        inputs = ("data", "weight") if params.no_bias else ("data", "weight", "bias")
+        return Signature(inputs, saved=inputs)  # the bias too, for stock's GPU code
+
+    def shapes(self, params: p.Convolution, known: Shapes) -> Shapes:
+        data = known["data"]
+        params.check_channels(data, known.get("weight", ()))
+        shapes = {"weight": params.weight_shape(data), "bias": (params.num_filter,)}
+        shapes |= norm.epilogue_shapes(params.output_shape(data), known)
+        output = shapes["output"]
+        return shapes | {"convolved": output, "data": params.data_shape(data, output)}
+
+    def plan(self, params: p.Convolution, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+        from .plan import ConvolutionPlan
+
+        return ConvolutionPlan(params, shapes["data"], norm.data_dtype(dtype))
+
+    def check_stock_gpu(self, params: p.Convolution, dtype: str) -> None:
+        """These are the limits of MXNet's cuDNN code. Its other GPU code takes only NCHW."""
+        limits = {
+            "layout": params.rank != 2,
+            "weight_layout": not params.weight_order.channels_last,
+            "cudnn_off": params.cudnn_off,
+            "target_shape": getattr(params, "target_shape", ()),
+            "num_group": params.transposed and params.num_group > 1,
+        }
+        rule = (
+            "stock's GPU code, which runs it, cannot take that channels-last; a hybridized block "
+            "or a bound symbol gets the transposes that it needs"
+        )
+        for name in filter(limits.get, limits):
+            raise params.refuse(name, rule)
+        if dtype not in ("float16", "float32"):
+            raise OperatorError(f"data has dtype {dtype}, but {rule}")
+
+    def stock_attributes(self, params: p.Convolution, given: Mapping[str, str]) -> dict[str, Any]:
+        unknown = ("weight_layout", *["layout"] * (params.rank == 1))
+        return {k: v for k, v in vars(params).items() if v not in (None, ()) and k not in unknown}
+
+
+class Deconvolution(Convolution):
+    name = "Deconvolution"
+    params = p.Deconvolution
+
+
+class FusedConvolution(Convolution):
+    name = "_contrib_FusedConvolution"
+    doc = """A channels-last Convolution, BatchNorm, addition and activation in one (mxpool).
+
+Computes ``activation(batch_norm(convolution(data)) + residual)``. Each stage is optional.
+"""
+    params = p.FusedConvolution
+    inputs = {**Convolution.inputs, **norm.INPUTS}
+    only_where = ()
+
+    def signature(self, params: Any) -> Signature:
+        statistics = norm.STATISTICS * params.batch_norm
+        residual = ("residual",) * params.add_residual
+        inputs = super().signature(params).inputs + statistics + residual
+        if not params.batch_norm and not params.keeps_nan:
+            return Signature(inputs, saved=("data", "weight", *["output"] * bool(params.act_type)))
+        hidden, moving = ("convolved", *["moments"] * params.batch_norm), statistics[2:]
+        saved = ("data", "weight", *hidden, *moving, *residual * bool(params.act_type))
+        return Signature(
+            inputs, hidden=hidden, dtypes=norm.STATISTIC_DTYPES, auxiliary=moving, saved=saved
+        )
+
+    check_stock_gpu = Operator.check_stock_gpu

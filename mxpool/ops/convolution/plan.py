@@ -1,0 +1,106 @@
+"""The routines of a convolution and the stages fused with it."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+from mxpool.core.dtypes import DTYPES, DType
+from mxpool.core.layout import Shape
+from mxpool.core.operator import Plan
+from mxpool.core.routine import NOTHING, Array, Pass, Routine, Space
+from mxpool.core.settings import preference
+from mxpool.jit.sweep import Matrix
+from mxpool.ops.elementwise.sums import sum_rows
+from mxpool.ops.norm.epilogue import Stages
+from mxpool.ops.norm.params import Epilogue
+
+from . import pointwise
+from .direct import Direct
+from .params import Convolution
+from .winograd import method as winograd
+
+_FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
+
+
+def _method(params: Convolution, data: Shape, dtype: DType) -> type[Direct]:
+    if preference() != "onednn" and winograd.takes(params, data, dtype):
+        return winograd.Winograd
+    return pointwise.Pointwise if pointwise.takes(params, data, dtype) else Direct
+
+
+class ConvolutionPlan(Plan):
+    """Where the routine has `convolved`, the stages run apart, so that a gradient can read it."""
+
+    has_train_mode = True
+
+    def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
+        self._bias = None if params.no_bias else dtype
+        self.epilogue = params if isinstance(params, Epilogue) else Epilogue()
+        *positions, filters = params.output_shape(data)
+        self.matrix = Matrix(math.prod(positions), filters, dtype)
+        self._problem = params, data, dtype
+
+    @cached_property
+    def method(self) -> Direct:
+        return _method(*self._problem)(*self._problem)
+
+    def forward(self, routine: Routine) -> None:
+        stages = Stages(self.epilogue, self.matrix, routine)
+        if routine.pass_ is Pass.INFER:
+            return self._infer(routine, stages)
+        inputs, convolved = (
+            (routine[name] for name in ("data", "weight", "bias")),
+            routine["convolved"],
+        )
+        if convolved == NOTHING:
+            results = (routine["residual"], routine["output"])
+            return self.method.forward_once(routine, self.epilogue, *inputs, *results)
+        self.method.forward_once(routine, Epilogue(), *inputs, NOTHING, convolved)
+        stages.forward(convolved)
+
+    def _infer(self, routine: Routine, stages: Stages) -> None:
+        folds = routine["moments"] != NOTHING
+        forward = self.method.forward(DTYPES["float32"] if folds else self._bias, self.epilogue)
+        packed, bias, scales = (
+            routine.allocate(forward.nbytes, Space.CACHE),
+            routine["bias"],
+            NOTHING,
+        )
+        folding = (self.epilogue.eps, self.epilogue.fix_gamma) if folds else ()
+        description = repr((self.method.weight_axes, forward.format, folding))
+        routine.cache_by(description, "weight", _FOLDED if folds else ())
+        with routine.only_for(packed):
+            if folds:
+                bias = routine.allocate(4 * self.matrix.channels, Space.CACHE)
+                scales = stages.fold(routine["bias"], bias)
+            forward.pack(routine, routine["weight"], scales, packed)
+        forward.run(routine, routine["data"], packed, bias, routine["residual"], routine["output"])
+        if self.epilogue.keeps_nan and not forward.keeps_nan:
+            stages.activate(routine["output"])
+
+    def backward(self, routine: Routine) -> None:
+        dy = self._through_stages(routine, Stages(self.epilogue, self.matrix, routine))
+        if routine["d_bias"] != NOTHING and routine["moments"] == NOTHING:
+            with routine.only_for(routine["d_bias"]):
+                sum_rows(routine, self.matrix, dy, routine["d_bias"])
+        with routine.only_for(routine["d_weight"]):
+            self.method.weight_gradient(routine, dy, routine["data"], routine["d_weight"])
+        with routine.only_for(routine["d_data"]):
+            self.method.data_gradient(routine, dy, routine["weight"], routine["d_data"])
+
+    def _through_stages(self, routine: Routine, stages: Stages) -> Array:
+        """The gradient of the convolution's own result."""
+        if routine["moments"] != NOTHING:
+            result = routine.allocate(self.matrix.nbytes)
+            stages.backward(routine["convolved"], result)
+        elif self.epilogue.act_type or self.epilogue.add_residual:
+            result = routine["d_residual"]
+            if result == NOTHING:
+                result = routine.allocate(self.matrix.nbytes)
+            # The sign of y is that of the input to relu or leaky. With no activation any will do.
+            seen = (routine[name] for name in ("convolved", "output", "dy"))
+            stages.gate(next(array for array in seen if array != NOTHING), result)
+        else:
+            result = routine["dy"]
+        return result

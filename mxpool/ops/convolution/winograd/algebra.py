@@ -1,0 +1,163 @@
+"""The three transforms, and the matrix product between them, as staged vector code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
+
+import numpy as np
+from numba.core import cgutils
+
+from mxpool.jit import memory
+from mxpool.jit import vector as v
+from mxpool.jit.isa import target
+from mxpool.jit.vector import F32, I8, I64, Operand, Value
+
+TAPS, OUTPUTS = 3, 4
+SIDE = OUTPUTS + TAPS - 1
+MATRICES = SIDE * SIDE
+#: Where the polynomials are evaluated, besides infinity. These round less than 0, ±1 and ±2 do.
+_POINTS = (0, 0.625, -0.625, 1.5, -1.5)
+
+Grid = Sequence[Sequence[Value]]
+Term = TypeVar("Term")
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+_OTHERS = [[other for other in _POINTS if other != point] for point in _POINTS]
+_WEIGHTS = [np.polyval(np.poly(rest), point) for point, rest in zip(_POINTS, _OTHERS, strict=True)]
+A = _evaluation(OUTPUTS).T
+G = _evaluation(TAPS) / np.array([*_WEIGHTS, 1])[:, None]
+B = np.array([*([0, *np.poly(rest)] for rest in _OTHERS), np.poly(_POINTS)])[:, ::-1]
+
+
+def lanes() -> int:
+    return target().vector_bytes // 4
+
+
+def block() -> int:
+    """The columns of a product that are worked on together."""
+    return 2 * lanes()
+
+
+def heights() -> tuple[int, int]:
+    """The rows that are: as many as the registers hold, and then the step of a remainder."""
+    return (12, 4) if target().name == "AVX-512" else (6, 2)
+
+
+def combination(factors: Iterable[float], items: Sequence[Value]) -> Value:
+    terms = [(float(f), x) for f, x in zip(factors, items, strict=True) if f]
+    (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * factor
+    for factor, item in rest:
+        total = v.math("fmuladd", item, factor, total)
+    return total
+
+
+def _mirrored(matrix: np.ndarray) -> list[int]:
+    """The rows, of points ±p, that the next row equals but for the sign of every other entry."""
+    signs = (-1) ** np.arange(matrix.shape[1])
+    return [i for i in range(len(matrix) - 1) if np.allclose(matrix[i] * signs, matrix[i + 1])]
+
+
+def transformed(matrix: np.ndarray, items: Sequence[Value]) -> list[Value]:
+    """``matrix @ items``. Points ±p share the even and the odd part of a polynomial."""
+    paired, matrix, items = _mirrored(matrix), matrix.copy(), list(items)
+    for j in _mirrored(matrix.T):
+        items[j : j + 2] = items[j] + items[j + 1], items[j] - items[j + 1]
+        matrix[::2, j + 1], matrix[1::2, j + 1], matrix[1::2, j] = 0, matrix[1::2, j], 0
+    results = [combination(row, items) for row in matrix]
+    for i in paired:
+        factor = next(each for each in matrix[i, 1::2][::-1] if each)
+        even = combination(matrix[i, ::2], items[::2])
+        odd = combination(matrix[i, 1::2] / factor, items[1::2])
+        results[i : i + 2] = (combination((1, f), (even, odd)) for f in (factor, -factor))
+    return results
+
+
+def sandwich(matrix: np.ndarray, grid: Grid) -> list[list[Value]]:
+    """``matrix @ grid @ matrix.T``."""
+    half = zip(*(transformed(matrix, line) for line in grid), strict=True)
+    whole = zip(*(transformed(matrix, column) for column in half), strict=True)
+    return list(map(list, whole))
+
+
+class Variable:
+    """A value that a loop changes."""
+
+    def __init__(self, start: Value) -> None:
+        self._address = cgutils.alloca_once_value(v.builder(), start.only)
+
+    @property
+    def value(self) -> Value:
+        return Value(v.builder().load(self._address))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        v.builder().store(new.only, self._address)
+
+
+@contextmanager
+def counting(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+    """Emit a loop."""
+    bounds = (x.only if isinstance(x, Value) else I64(x) for x in (start, stop, step))
+    with cgutils.for_range_slice(v.builder(), *bounds) as (index, _):
+        yield Value(index)
+
+
+def at(base: Value, *offsets: Operand) -> Value:
+    return memory.address(base, F32, *offsets)
+
+
+def load(base: Value, *offsets: Operand) -> Value:
+    return memory.load(at(base, *offsets), lanes())
+
+
+def multiply(
+    left: Callable[[int, Term], Value],
+    right: Callable[[Term, int], Value],
+    result: Callable[[int], Value],
+    extent: tuple[int, AbstractContextManager[Term]],
+    fresh: Value | None = None,
+    ahead: Callable[[Term], Value] | None = None,
+) -> None:
+    """``result += left @ right``, or ``=`` if `fresh`, for so many rows and a loop over the terms.
+
+    There are `block` columns. `left` gives the address of an element, `right` that of a vector, and
+    `result` that of a row, which may repeat. `ahead` gives an address to prefetch with each term.
+    """
+    (rows, terms), columns = extent, range(0, block(), lanes())
+    zero, width = v.constant(0, F32, lanes()), len(columns)
+    totals = [Variable(zero) for _ in range(rows * width)]
+    with terms as term:
+        line = [load(right(term, column)) for column in columns]
+        if ahead:
+            memory.prefetch(memory.address(ahead(term), I8))
+        for row in range(rows):
+            factor = memory.load(left(row, term))
+            for column, total in enumerate(totals[row * width : (row + 1) * width]):
+                total.value = v.math("fmuladd", line[column], factor, total.value)
+    product = v.pack([total.value for total in totals])
+    places = v.pack([at(start, each) for start in map(result, range(rows)) for each in columns])
+
+    def add() -> None:
+        memory.store(places, product + memory.load(places, lanes()))
+
+    if fresh is None:
+        add()
+    else:
+        v.either(fresh, lambda: memory.store(places, product), add)
+
+
+def in_strips(rows: Value, emit: Callable[[Value, int], None]) -> None:
+    """Cover `rows`, rounded up to the smaller height, by calls of (first row, height)."""
+    tall, short = heights()
+    padded = (rows + (short - 1)) & -short
+    rest = padded - padded % tall
+    for start, stop, height in ((0, rest, tall), (rest, padded, short)):
+        with counting(start, stop, height) as row:
+            emit(row, height)

@@ -1,0 +1,1 @@
+"""Elementwise steps that other operators' routines are made of."""

@@ -1,0 +1,1 @@
+"""Operators that only move elements: concatenation and transposition."""

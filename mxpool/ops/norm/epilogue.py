@@ -1,0 +1,99 @@
+"""The steps of ``y = activation(normalized(x) + residual)``.
+
+They find gamma, beta, the moving statistics, the residual, the hidden `moments` and the gradients
+of these in the routine by name. Without `moments` there is no normalization.
+"""
+
+from __future__ import annotations
+
+import math
+
+from mxpool.core.dtypes import DType
+from mxpool.core.layout import Shape
+from mxpool.core.operator import Plan
+from mxpool.core.routine import NOTHING, Array, Pass, Routine
+from mxpool.jit.sweep import Matrix
+from mxpool.ops.elementwise.activation import Activation
+
+from . import kernels
+from .params import MOMENTS, Epilogue
+
+
+class Stages:
+    def __init__(self, params: Epilogue, matrix: Matrix, routine: Routine) -> None:
+        self.params, self.matrix, self.routine = params, matrix, routine
+        self.by_batch = routine.pass_ in (Pass.TRAIN, Pass.BACKWARD) and not params.use_global_stats
+
+    def _table(self, rows: int) -> Array:
+        return self.routine.allocate(4 * rows * self.matrix.channels)
+
+    def moments(self, x: Array = NOTHING) -> Array:
+        """Of `x` in training, and otherwise from the moving statistics."""
+        routine, matrix = self.routine, self.matrix
+        moments = self._table(MOMENTS) if routine.pass_ is Pass.INFER else routine["moments"]
+        if self.by_batch:
+            formula, sources = kernels.batch_moments, [routine.allocate(matrix.sums_nbytes)]
+            routine.run(matrix.per_element(kernels.sum_powers), x, *sources)
+        else:
+            formula = kernels.moving_moments  # type: ignore[assignment]
+            sources = [routine["moving_mean"], routine["moving_var"]]
+        gamma = NOTHING if self.params.fix_gamma else routine["gamma"]
+        launch = matrix.per_channel(formula, (self.params.eps, matrix.rows))
+        routine.run(launch, *sources, gamma, routine["beta"], moments)
+        return moments
+
+    def fold(self, bias: Array, folded_bias: Array) -> Array:
+        """Writes the bias that stands for the normalization, and gives the scale of each filter."""
+        moments = self.moments()
+        self.routine.run(self.matrix.per_channel(kernels.fold_bias), bias, moments, folded_bias)
+        return moments.plus(4 * kernels.SCALE * self.matrix.channels)
+
+    def forward(self, x: Array) -> None:
+        routine = self.routine
+        moments = NOTHING if routine["moments"] == NOTHING else self.moments(x)
+        launch = self.matrix.per_element(kernels.apply, Activation.of(self.params))
+        routine.run(launch, x, routine["residual"], moments, routine["output"])
+
+    def activate(self, y: Array) -> None:
+        """The last stage alone, in place."""
+        launch = self.matrix.per_element(kernels.apply, Activation.of(self.params))
+        self.routine.run(launch, y, NOTHING, NOTHING, y)
+
+    def gate(self, x: Array, gated: Array) -> Array:
+        """Writes the gradient before the activation, which saw `x`, and gives its sums."""
+        routine, sums = self.routine, self.routine.allocate(self.matrix.sums_nbytes)
+        launch = self.matrix.per_element(kernels.gate, Activation.of(self.params))
+        routine.run(launch, routine["dy"], x, routine["residual"], routine["moments"], gated, sums)
+        return sums
+
+    def backward(self, x: Array, dx: Array) -> None:
+        """Through a normalization. As in stock on the CPU, the moving statistics move here."""
+        routine, matrix, moments = self.routine, self.matrix, self.routine["moments"]
+        gated, terms = routine["d_residual"], self._table(2)
+        sums = self.gate(x, gated)
+        numbers = (self.by_batch / matrix.rows, not self.params.fix_gamma)
+        launch = matrix.per_channel(kernels.parameter_gradients, numbers)
+        gradients = (routine[name] for name in ("d_gamma", "d_beta", "d_bias"))
+        routine.run(launch, sums, moments, *gradients, terms)
+        if self.by_batch:
+            launch = matrix.per_channel(kernels.update_moving, [self.params.momentum])
+            routine.run(launch, moments, routine["moving_mean"], routine["moving_var"])
+        dy, activation = gated, Activation()
+        if gated == NOTHING:  # gating again is cheaper than storing it
+            dy, activation = routine["dy"], Activation.of(self.params)
+        with routine.only_for(dx):
+            launch = matrix.per_element(kernels.data_gradient, activation)
+            routine.run(launch, dy, x, moments, terms, dx)
+
+
+class NormPlan(Plan):
+    has_train_mode = True
+
+    def __init__(self, params: Epilogue, shape: Shape, dtype: DType) -> None:
+        self.params, self.matrix = params, Matrix(math.prod(shape[:-1]), shape[-1], dtype)
+
+    def forward(self, routine: Routine) -> None:
+        Stages(self.params, self.matrix, routine).forward(routine["data"])
+
+    def backward(self, routine: Routine) -> None:
+        Stages(self.params, self.matrix, routine).backward(routine["data"], routine["d_data"])

@@ -1,0 +1,55 @@
+"""The parameters of an epilogue, ``activation(batch_norm(x) + residual)``, and its arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mxpool.core.dtypes import DTYPES, DType
+from mxpool.core.errors import OperatorError
+from mxpool.core.layout import Shape, filled_in
+from mxpool.core.operator import Shapes
+from mxpool.core.parameters import flag, real
+from mxpool.ops.elementwise.params import ActivationParams
+
+#: The rows of the table in which a normalization keeps what it knows of each channel.
+MOMENTS = 5
+MOVING = ("moving_mean", "moving_var")
+STATISTICS = ("gamma", "beta", *MOVING)
+STATISTIC_DTYPES = dict.fromkeys((*STATISTICS, "moments"), "float32")
+INPUTS = dict.fromkeys(STATISTICS, "As in BatchNorm.") | {
+    "residual": "With add_residual, an array of the output's shape."
+}
+#: Of the data. They are those of oneDNN's convolution.
+DATA_DTYPES = ("float32", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Epilogue(ActivationParams):
+    """With the names and defaults of stock's BatchNorm."""
+
+    eps: float = real(1e-3, "Added to the variance.")
+    momentum: float = real(0.9, "The share of a moving statistic that a training step keeps.")
+    fix_gamma: bool = flag(True, "Take gamma to be 1.")
+    use_global_stats: bool = flag(False, "Normalize by the moving statistics in training too.")
+    add_residual: bool = flag(False, "Add the last input, of the output's shape.")
+
+    def checked(self) -> Epilogue:
+        ActivationParams.checked(self)
+        if self.eps < 0:
+            raise self.refuse("eps", "must not be negative")
+        return self
+
+
+def epilogue_shapes(x: Shape, known: Shapes) -> dict[str, Shape]:
+    output = filled_in(x, known.get("output"), known.get("residual"))
+    shapes = dict.fromkeys(("output", "residual"), output) | {"moments": (MOMENTS, output[-1])}
+    return shapes | dict.fromkeys(STATISTICS, output[-1:])
+
+
+def data_dtype(name: str) -> DType:
+    if name not in DATA_DTYPES:
+        raise OperatorError(
+            f"data has dtype {name}, but on the CPU channels-last data must be "
+            f"{' or '.join(DATA_DTYPES)}"
+        )
+    return DTYPES[name]

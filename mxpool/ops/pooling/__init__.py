@@ -1,0 +1,1 @@
+"""Pooling and unpooling, in every layout, on the CPU and on GPUs."""

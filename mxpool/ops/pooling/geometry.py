@@ -1,0 +1,174 @@
+"""A problem's windows, reduced to the fewest axes and turned to face the way a pass runs.
+
+Every pass is a gather: a *target* position combines some *source* positions. Forward, these are an
+output and its window. Backward, they are an input and the outputs whose windows hold it, so each
+gradient is written once, in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .problem import Problem
+from .windows import Table, Windows
+
+#: Backward, rows shorter than this are joined under a global window, to fill the vectors.
+_SHORT_ROW = 64
+
+
+class Taps(NamedTuple):
+    """Target `t` gathers sources ``first[t] + step * i`` for ``i < size[t]``, of `sources`."""
+
+    first: Table
+    size: Table
+    step: int
+    sources: int
+
+    @property
+    def targets(self) -> int:
+        return len(self.first)
+
+    def transposed(self) -> Taps:
+        """For each source, the targets that gather it."""
+
+        # Targets that gather a source agree with it modulo the step. Among those that agree, first
+        # and last taps ascend, so the ones that reach it are a run, which bisection finds.
+        def ordinal(position: Table) -> Table:
+            return position if self.step == 1 else position % self.step * self.sources + position
+
+        (order,) = self.size.nonzero()
+        if not len(order):
+            nothing = np.zeros(self.sources, np.int64)
+            return Taps(nothing, nothing, 1, self.targets)
+        step = 1
+        if self.step > 1:
+            residue = self.first[order] % self.step
+            by_residue = np.argsort(residue, kind="stable")
+            order, neighbours = order[by_residue], np.diff(residue[by_residue]) == 0
+            step = int(np.diff(order)[neighbours].min()) if neighbours.any() else 1
+        first = self.first[order]
+        last = first + (self.size[order] - 1) * self.step
+        sources = ordinal(np.arange(self.sources))
+        begin = ordinal(last).searchsorted(sources, "left")
+        count = ordinal(first).searchsorted(sources, "right") - begin
+        return Taps(order.take(begin, mode="clip") * (count > 0), count, step, self.targets)
+
+
+class Repeat(NamedTuple):
+    """From `begin` to `end`, targets that lie `period` apart differ only in that their sources lie
+    `shift` apart."""
+
+    begin: int = 0
+    end: int = 0
+    period: int = 1
+    shift: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    taps: Taps
+    #: Per output, this axis's factor in an average's divisor.
+    divisor: Table
+    #: Per input, this axis's term in a *key*; a joined axis has one range per part.
+    #: Within a window, keys ascend in row-major order and differ by less than the window's volume,
+    #: so the low byte of a winner's key names it in a window of up to 256 positions.
+    key_parts: tuple[range, ...]
+    #: The table that `taps` is the part in the data of. A joined axis has none.
+    windows: Windows | None = None
+
+    @property
+    def key(self) -> Table:
+        return outer(np.add, [np.arange(r.start, r.stop, r.step) for r in self.key_parts])
+
+    @property
+    def key_span(self) -> int:
+        """One more than the greatest difference between two keys of a window."""
+        return max(int(self.taps.size.max()) - 1, 0) * self.taps.step + 1
+
+    @property
+    def is_identity(self) -> bool:
+        first, count, _, length = self.taps
+        return len(first) == length and bool(
+            ((first == np.arange(length)) & (count == 1) & (self.divisor == 1)).all()
+        )
+
+    @property
+    def is_global(self) -> bool:
+        return self.taps.targets == 1 and self.taps.size[0] == self.taps.sources
+
+    def repeat(self, backward: bool) -> Repeat:
+        """The stretch around the middle that the ends of the axis have no effect on."""
+        first, size, step, length = self.taps
+        if self.is_global:
+            return Repeat(0, length if backward else 0)
+        middle = len(first) // 2
+        stride = int(first[middle] - first[middle - 1])
+        if stride < 1 or not size[middle]:
+            return Repeat()
+        start = first - np.arange(len(first)) * stride
+        alike = (start == start[middle]) & (size == size[middle])
+        (unlike,) = (~alike | (self.divisor != self.divisor[middle])).nonzero()
+        begin = int(unlike[unlike < middle].max(initial=-1)) + 1
+        end = int(unlike[unlike > middle].min(initial=len(first)))
+        if not backward:
+            return Repeat(begin, end, 1, stride)
+        # Inputs that no other window reaches, nor would if the stretch went on.
+        last = first + (size - 1) * step
+        low = last[:begin].max(initial=max(last[begin] - stride, -1)) + 1
+        high = first[end:][size[end:] > 0].min(initial=min(first[end - 1] + stride, length))
+        return Repeat(int(low), int(high), stride, 1)
+
+    def joined(self, last: Axis) -> Axis:
+        """One axis for this and the global axis after it, whose windows are contiguous."""
+        first, count, _, length = self.taps
+        width = last.taps.sources
+        taps = Taps(first * width, count * width, 1, length * width)
+        return Axis(taps, self.divisor * last.divisor[0], self.key_parts + last.key_parts)
+
+
+def outer(combine: np.ufunc, tables: tuple[np.ndarray, ...] | list[np.ndarray]) -> np.ndarray:
+    """Every combination of the tables' entries, in row-major order."""
+    result = tables[0] if tables else np.full(1, combine.identity)
+    for table in tables[1:]:
+        result = combine.outer(result, table).ravel()
+    return result
+
+
+class Geometry(NamedTuple):
+    """The axes that pooling acts on, and the lengths of those before and after that it copies."""
+
+    leading: int
+    axes: tuple[Axis, ...]
+    trailing: int
+
+
+def axes_of(problem: Problem) -> Geometry:
+    axes: list[Axis] = []
+    weight = 1
+    for windows in reversed(problem.windows):
+        first, count = windows.in_data()
+        taps = Taps(first, count, windows.step, windows.length)
+        keys = range(0, windows.length * weight, weight)
+        axes.insert(0, Axis(taps, problem.divisors(windows), (keys,), windows))
+        weight *= windows.length if problem.params.return_indices else axes[0].key_span
+    axes[0] = replace(axes[0], divisor=axes[0].divisor * (problem.params.divisor or 1))
+    before, after = [], []
+    if not problem.params.return_indices:  # whose keys are flat positions, and need every axis
+        while len(axes) > 1 and axes[-1].is_identity:
+            after.append(axes.pop().taps.sources)
+        while len(axes) > 1 and axes[0].is_identity:
+            before.append(axes.pop(0).taps.sources)
+    return Geometry(math.prod(before), tuple(axes), math.prod(after))
+
+
+def with_long_rows(axes: tuple[Axis, ...], backward: bool) -> tuple[Axis, ...]:
+    """`axes`, with global ones at the end joined to the axis before."""
+    while len(axes) > 1 and axes[-1].is_global and axes[-2].taps.step == 1:
+        if backward and axes[-1].taps.sources >= _SHORT_ROW:
+            break  # the table would have an entry for each input of a large plane
+        axes = (*axes[:-2], axes[-2].joined(axes[-1]))
+    return axes

@@ -1,0 +1,29 @@
+"""Every operator of mxpool's, by its name in MXNet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mxpool.core.operator import Operator
+
+from .convolution.operators import Convolution, Deconvolution, FusedConvolution
+from .movement.operators import ConcatChannels, MoveChannels
+from .norm.operators import FusedBatchNorm
+from .pooling.operators import AdaptiveAvgPooling2D, MaxUnpool, Pooling
+
+_ALL: tuple[Operator[Any], ...] = (
+    *(Pooling(), AdaptiveAvgPooling2D(), MaxUnpool()),
+    *(Convolution(), Deconvolution(), FusedConvolution(), FusedBatchNorm()),
+    *(ConcatChannels(), MoveChannels()),
+)
+OPERATORS = {operator.name: operator for operator in _ALL}
+
+
+def operator_for(name: str, attributes: Mapping[str, str]) -> Operator[Any] | None:
+    """The operator that runs a graph's node, unless stock's does."""
+    operator = OPERATORS.get(name)
+    if operator and operator.only_where:
+        key, *values = operator.only_where
+        return operator if attributes.get(key) in values else None
+    return operator

@@ -1,5 +1,0 @@
-"""The one error that mxpool's operators raise."""
-
-
-class PoolingError(ValueError):
-    """A parameter, shape or dtype that an operator refuses. MXNet reports it as MXNetError."""

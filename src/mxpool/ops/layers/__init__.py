@@ -1,1 +1,0 @@
-"""The channels-last layers around pooling: convolution, batch normalization, concat, transpose."""
