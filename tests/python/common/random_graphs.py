@@ -226,7 +226,7 @@ def write(value, array):
 
 
 def run_in_float32(seed):
-    """Raises MXNetError if stock's own operators cannot run this model, as for a few in 1,000."""
+    """With the operators of this process. Stock's fail or crash on a few models in 1,000."""
     model, history = draw_model(seed)
     arrays = {k: mx.nd.array(v) for k, v in (history[0].values | model.statistics).items()}
     for name, request in model.grad_req.items():

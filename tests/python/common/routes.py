@@ -3,7 +3,8 @@
 As a script it takes the first seed and the one to stop before, and prints those that disagree.
 """
 
-import os
+import ctypes
+import multiprocessing
 import sys
 import warnings
 
@@ -168,47 +169,56 @@ ROUTES = {
 }
 
 
-class StockFails(Exception):
-    """Only the plain block failed, and so does the original without mxpool."""
+class Progress(ctypes.Structure):
+    """Shared with a worker, since after an error in oneDNN a process crashes or is of no use."""
+
+    _fields_ = (("seed", ctypes.c_int), ("route", ctypes.c_char * 16), ("wrong", ctypes.c_int))
+
+
+def _check(progress):
+    trial = Trial(progress.seed)
+    for name, route in ROUTES.items():
+        progress.route = name.encode()
+        try:
+            trial.follow(route(trial))
+        except AssertionError as error:
+            progress.wrong += 1
+            print(f"seed {progress.seed}, {name}, {trial.ends}\n{trial.model}\n{error}", flush=True)
+            return
+
+
+def _work(progress, stop):
+    warnings.filterwarnings("ignore", "no layer takes|Cannot decide type")
+    while progress.seed < stop:
+        progress.route = b"conversion"
+        _check(progress)
+        progress.seed += 1
 
 
 def _stock_fails(seed):
+    """Whether the original fails in float32 without mxpool, by an error or by a signal."""
     process = start("-c", f"import random_graphs; random_graphs.run_in_float32({seed})")
-    return "MXNetError" in process.communicate()[1]
+    return "MXNetError" in process.communicate()[1] or process.returncode < 0
 
 
-def check(seed):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "no layer takes|Cannot decide type")
-        trial, faults = Trial(seed), []
-        title = f"seed {seed}, {trial.ends}\n{trial.model}"
-        for name, route in ROUTES.items():
-            try:
-                trial.follow(route(trial))
-            except AssertionError as error:
-                faults.append(f"{name}: {' '.join(str(error).split())[:300]}")
-            except RuntimeError as error:
-                if name == "block" and not faults and _stock_fails(seed):
-                    raise StockFails from error
-                raise RuntimeError("\n".join([title, *faults, f"{name} failed"])) from error
-    assert not faults, "\n".join([title, *faults])
-
-
-def main(first, stop, disagreed=0):
-    for seed in range(first, stop):
-        try:
-            check(seed)
-        except AssertionError as error:
-            disagreed += 1
-            print(f"{error}\n", flush=True)
-        except StockFails:
-            print(f"seed {seed}: stock cannot run the original, and the graphs agree", flush=True)
-            # After an error in oneDNN, MXNet raises it again for every later operator.
-            os.execl(
-                sys.executable, sys.executable, __file__, *map(str, (seed + 1, stop, disagreed))
-            )
-    print(f"{disagreed} graphs disagree, before seed {stop}")
-    return bool(disagreed)
+def main(first, stop):
+    context = multiprocessing.get_context("spawn")
+    progress, excused = context.RawValue(Progress, first), []
+    while progress.seed < stop:
+        worker = context.Process(target=_work, args=(progress, stop))
+        worker.start()
+        worker.join()
+        if progress.seed < stop:
+            if progress.route == b"block" and _stock_fails(progress.seed):
+                excused.append(progress.seed)
+            else:
+                progress.wrong += 1
+                model, route = draw_model(progress.seed)[0], progress.route.decode()
+                print(f"seed {progress.seed}, {route}: exit {worker.exitcode}\n{model}", flush=True)
+            progress.seed += 1
+    print(f"Stock cannot run these originals, so they ran only as graphs: {excused}")
+    print(f"{stop - first - progress.wrong} of {stop - first} graphs agree")
+    return bool(progress.wrong)
 
 
 if __name__ == "__main__":

@@ -7,4 +7,4 @@ from processes import python
 def test_every_route_agrees():
     """The stage `soak` runs 5,000."""
     output = python(routes.__file__, 0, 80, MXNET_SUBGRAPH_VERBOSE=0)
-    assert output.endswith("0 graphs disagree, before seed 80\n")
+    assert output.endswith("80 of 80 graphs agree\n")
