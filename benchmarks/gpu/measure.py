@@ -17,7 +17,7 @@ from engines.pytorch import function_for
 from mxpool import ops
 from mxpool.core.dtypes import dtype_of
 from mxpool.ops.pooling.geometry import axes_of
-from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.params import PoolingParams
 from mxpool.ops.pooling.problem import Problem
 
 from . import cudnn
@@ -102,7 +102,7 @@ def _traffic(plan: Problem) -> list[int]:
 class Layer:
     def __init__(self, case: Case, peers: list[str]) -> None:
         self.case, self.peers = case, peers
-        params = Params.parse({**case.params, "layout": case.layout})
+        params = PoolingParams.parse({**case.params, "layout": case.layout})
         self.plan = Problem(params, case.stored_shape, dtype_of(case.dtype))
         self.eager = function = function_for(case)
         self.compiled = torch.compile(lambda x: function(x), dynamic=False)

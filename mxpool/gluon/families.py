@@ -13,7 +13,7 @@ from mxpool.core import parsing
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Layout
 from mxpool.native.functions import max_unpool
-from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.params import PoolingParams
 from mxpool.ops.pooling.unpool import UnpoolParams
 
 #: One int for every axis, or one per axis.
@@ -28,7 +28,7 @@ class _Pooling(HybridBlock):
     """Calls the operator with `_kwargs`, which are checked when the block is made."""
 
     rank: ClassVar[int]
-    _check: ClassVar[Any] = Params.parse
+    _check: ClassVar[Any] = PoolingParams.parse
 
     def __init__(self, layout: str, attributes: dict[str, Any], **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -18,7 +18,7 @@ from mxpool.core.dtypes import dtype_of
 from mxpool.core.layout import UNKNOWN, Layout, layout_of
 from mxpool.core.parameters import visible
 from mxpool.ops.pooling.operators import MaxUnpool, Pooling
-from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.params import PoolingParams
 from mxpool.ops.pooling.problem import Problem
 from mxpool.ops.pooling.windows import Sliding
 from mxpool.ops.registry import OPERATORS
@@ -32,7 +32,7 @@ _NEEDS_SHAPE = "it needs the input's spatial shape, which is dynamic"
 
 
 class _Export:
-    def __init__(self, writer: Writer, params: Params) -> None:
+    def __init__(self, writer: Writer, params: PoolingParams) -> None:
         self.writer, self.params = writer, params
         shape = writer.input_shape()
         self.layout = layout_of(shape, params.layout) if shape else params.layout

@@ -9,10 +9,10 @@ from typing import Any
 import mxnet as mx
 
 from mxpool.core.parameters import visible
-from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.params import PoolingParams
 
 
-def _label(params: Params) -> str:
+def _label(params: PoolingParams) -> str:
     def sizes(values: tuple[int | None, ...]) -> str:
         return "x".join(map(str, values))
 
@@ -40,7 +40,7 @@ def plot_network(stock: Callable[..., Any]) -> Callable[..., Any]:
             node["attrs"].setdefault("pool_type", "max")  # stock needs it spelled out
         dot = stock(mx.sym.load_json(json.dumps(graph)), *args, **kwargs)
         for node in poolings:  # a later statement about a node overrides an earlier one
-            dot.node(node["name"], label=_label(Params.parse(visible(node["attrs"]))))
+            dot.node(node["name"], label=_label(PoolingParams.parse(visible(node["attrs"]))))
         return dot
 
     return plot

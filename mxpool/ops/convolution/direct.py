@@ -14,9 +14,9 @@ from mxpool.backends.onednn.primitives import Handle, Primitive, attributes, reo
 from mxpool.core.dtypes import DType
 from mxpool.core.layout import Shape, strides_of
 from mxpool.core.routine import NOTHING, Array, Routine
-from mxpool.ops.norm.params import Epilogue
+from mxpool.ops.norm.params import EpilogueParams
 
-from .params import Convolution
+from .params import ConvolutionParams
 
 
 def _channels_second(items: Shape) -> Shape:
@@ -38,7 +38,7 @@ class Forward(NamedTuple):
 
 
 class Direct:
-    def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
+    def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         self.params, self.dtype = params, dtype
         self._x, self._y = (
             tensor(_channels_second(shape), dtype, _channels_second(strides_of(shape)))
@@ -91,7 +91,7 @@ class Direct:
         arguments = (*tensors, *self._window, settings)
         return self._primitive("forward", transposed, *arguments, mode=(mode,))
 
-    def _followed_by(self, epilogue: Epilogue) -> Handle:
+    def _followed_by(self, epilogue: EpilogueParams) -> Handle:
         settings, stages = attributes(), Handle("post_ops", "post_ops_create")
         if epilogue.add_residual:
             stages.set("post_ops_append_binary", dnnl.BINARY_ADD, self._y)
@@ -101,7 +101,7 @@ class Direct:
         settings.set("primitive_attr_set_post_ops", stages)
         return settings
 
-    def forward(self, bias: DType | None, epilogue: Epilogue) -> Forward:
+    def forward(self, bias: DType | None, epilogue: EpilogueParams) -> Forward:
         """With a bias of this dtype, and then the epilogue's residual and activation."""
         tensors = (self._x, self._any_weight, self._bias(bias), self._y)
         primitive = self._forward(
@@ -122,7 +122,7 @@ class Direct:
         role = dnnl.ARG_WEIGHTS
         return Forward(primitive.format(role), primitive.nbytes(role), pack, run)
 
-    def forward_once(self, routine: Routine, epilogue: Epilogue, *arrays: Array) -> None:
+    def forward_once(self, routine: Routine, epilogue: EpilogueParams, *arrays: Array) -> None:
         """With weights that will have changed by the next pass: (x, weight, bias, residual, y)."""
         x, weight, *rest = arrays
         forward = self.forward(None if self.params.no_bias else self.dtype, epilogue)

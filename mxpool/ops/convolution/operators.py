@@ -13,10 +13,10 @@ from mxpool.ops.norm import params as norm
 from . import params as p
 
 
-class Convolution(Operator[p.Convolution]):
+class Convolution(Operator[p.ConvolutionParams]):
     name = "Convolution"
     doc = ""
-    params = p.Convolution
+    params = p.ConvolutionParams
     inputs = {
         **Operator.inputs,
         "weight": "The filters.",
@@ -24,11 +24,11 @@ class Convolution(Operator[p.Convolution]):
     }
     only_where: tuple[str, ...] = ("layout", *(str(Layout(rank, True)) for rank in (1, 2, 3)))
 
-    def signature(self, params: p.Convolution) -> Signature:
+    def signature(self, params: p.ConvolutionParams) -> Signature:
         inputs = ("data", "weight") if params.no_bias else ("data", "weight", "bias")
         return Signature(inputs, saved=inputs)  # the bias too, for stock's GPU code
 
-    def shapes(self, params: p.Convolution, known: Shapes) -> Shapes:
+    def shapes(self, params: p.ConvolutionParams, known: Shapes) -> Shapes:
         data = known["data"]
         params.check_channels(data, known.get("weight", ()))
         shapes = {"weight": params.weight_shape(data), "bias": (params.num_filter,)}
@@ -36,12 +36,14 @@ class Convolution(Operator[p.Convolution]):
         output = shapes["output"]
         return shapes | {"convolved": output, "data": params.data_shape(data, output)}
 
-    def plan(self, params: p.Convolution, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+    def plan(
+        self, params: p.ConvolutionParams, shapes: Shapes, dtype: str, gpu: int | None
+    ) -> Plan:
         from .plan import ConvolutionPlan
 
         return ConvolutionPlan(params, shapes["data"], norm.data_dtype(dtype))
 
-    def check_stock_gpu(self, params: p.Convolution, dtype: str) -> None:
+    def check_stock_gpu(self, params: p.ConvolutionParams, dtype: str) -> None:
         """These are the limits of MXNet's cuDNN code. Its other GPU code takes only NCHW."""
         limits = {
             "layout": params.rank != 2,
@@ -59,14 +61,16 @@ class Convolution(Operator[p.Convolution]):
         if dtype not in ("float16", "float32"):
             raise OperatorError(f"data has dtype {dtype}, but {rule}")
 
-    def stock_attributes(self, params: p.Convolution, given: Mapping[str, str]) -> dict[str, Any]:
+    def stock_attributes(
+        self, params: p.ConvolutionParams, given: Mapping[str, str]
+    ) -> dict[str, Any]:
         unknown = ("weight_layout", *["layout"] * (params.rank == 1))
         return {k: v for k, v in vars(params).items() if v not in (None, ()) and k not in unknown}
 
 
 class Deconvolution(Convolution):
     name = "Deconvolution"
-    params = p.Deconvolution
+    params = p.DeconvolutionParams
 
 
 class FusedConvolution(Convolution):
@@ -75,7 +79,7 @@ class FusedConvolution(Convolution):
 
 Computes ``activation(batch_norm(convolution(data)) + residual)``. Each stage is optional.
 """
-    params = p.FusedConvolution
+    params = p.FusedConvolutionParams
     inputs = {**Convolution.inputs, **norm.INPUTS}
     only_where = ()
 

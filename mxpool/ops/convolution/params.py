@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import UNKNOWN, Layout, Shape, layout_of
 from mxpool.core.parameters import Parameters, count, flag, layout_parameter, one_of, sizes
-from mxpool.ops.norm.params import Epilogue
+from mxpool.ops.norm.params import EpilogueParams
 
 _WEIGHT_LAYOUTS = ("OIW", "OIHW", "OIDHW", "OWI", "OHWI", "ODHWI")
 _TUNINGS = ("off", "limited_workspace", "fastest")
 
 
 @dataclass(frozen=True)
-class Convolution(Parameters):
+class ConvolutionParams(Parameters):
     """Stock's parameters, for channels-last data."""
 
     transposed: ClassVar[bool] = False
@@ -35,7 +35,7 @@ class Convolution(Parameters):
         _WEIGHT_LAYOUTS, "OIW, OIHW or OIDHW takes the weight of the channels-first layer."
     )
 
-    def checked(self) -> Convolution:
+    def checked(self) -> ConvolutionParams:
         if not 1 <= self.rank <= 3:
             raise self.refuse("kernel", "must have 1, 2 or 3 entries")
         if self.layout != (last := Layout(self.rank, channels_last=True)):
@@ -131,16 +131,16 @@ class Convolution(Parameters):
 
 
 @dataclass(frozen=True)
-class Deconvolution(Convolution):
+class DeconvolutionParams(ConvolutionParams):
     transposed: ClassVar[bool] = True
 
     no_bias: bool = flag(True, "Take no bias.")
     adj: Shape = sizes("Outputs to add at the end of each axis.")
     target_shape: Shape = sizes("The output's spatial shape, which then decides pad and adj.")
 
-    def checked(self) -> Deconvolution:
+    def checked(self) -> DeconvolutionParams:
         params = super().checked()
-        assert isinstance(params, Deconvolution)
+        assert isinstance(params, DeconvolutionParams)
         if any(self.target_shape):
             return replace(params, target_shape=self.per_axis("target_shape", least=1))
         adj = self.per_axis("adj", least=0)
@@ -171,9 +171,9 @@ class Deconvolution(Convolution):
 
 
 @dataclass(frozen=True)
-class FusedConvolution(Epilogue, Convolution):
+class FusedConvolutionParams(EpilogueParams, ConvolutionParams):
     batch_norm: bool = flag(False, "Normalize the convolution's result.")
 
     def checked(self) -> Any:
-        Epilogue.checked(self)
-        return Convolution.checked(self)
+        EpilogueParams.checked(self)
+        return ConvolutionParams.checked(self)

@@ -13,17 +13,17 @@ from mxpool.core.settings import preference
 from mxpool.jit.sweep import Matrix
 from mxpool.ops.elementwise.sums import sum_rows
 from mxpool.ops.norm.epilogue import Stages
-from mxpool.ops.norm.params import Epilogue
+from mxpool.ops.norm.params import EpilogueParams
 
 from . import pointwise
 from .direct import Direct
-from .params import Convolution
+from .params import ConvolutionParams
 from .winograd import method as winograd
 
 _FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
 
 
-def _method(params: Convolution, data: Shape, dtype: DType) -> type[Direct]:
+def _method(params: ConvolutionParams, data: Shape, dtype: DType) -> type[Direct]:
     if preference() != "onednn" and winograd.takes(params, data, dtype):
         return winograd.Winograd
     return pointwise.Pointwise if pointwise.takes(params, data, dtype) else Direct
@@ -34,9 +34,9 @@ class ConvolutionPlan(Plan):
 
     has_train_mode = True
 
-    def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
+    def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         self._bias = None if params.no_bias else dtype
-        self.epilogue = params if isinstance(params, Epilogue) else Epilogue()
+        self.epilogue = params if isinstance(params, EpilogueParams) else EpilogueParams()
         *positions, filters = params.output_shape(data)
         self.matrix = Matrix(math.prod(positions), filters, dtype)
         self._problem = params, data, dtype
@@ -56,7 +56,7 @@ class ConvolutionPlan(Plan):
         if convolved == NOTHING:
             results = (routine["residual"], routine["output"])
             return self.method.forward_once(routine, self.epilogue, *inputs, *results)
-        self.method.forward_once(routine, Epilogue(), *inputs, NOTHING, convolved)
+        self.method.forward_once(routine, EpilogueParams(), *inputs, NOTHING, convolved)
         stages.forward(convolved)
 
     def _infer(self, routine: Routine, stages: Stages) -> None:

@@ -14,13 +14,13 @@ from mxpool.backends.onednn.primitives import Handle, Primitive, attributes, reo
 from mxpool.core.dtypes import DType
 from mxpool.core.layout import Shape, strides_of
 from mxpool.core.routine import NOTHING, Array, Routine
-from mxpool.ops.norm.params import Epilogue
+from mxpool.ops.norm.params import EpilogueParams
 
 from .direct import Direct
-from .params import Convolution
+from .params import ConvolutionParams
 
 
-def takes(params: Convolution, data: Shape, dtype: DType) -> bool:
+def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
     pointwise = max(params.kernel) == params.num_group == 1 and not any(params.pad)
     *positions, filters = params.output_shape(data)
     deep = math.prod(positions) <= 2 * max(data[-1], filters)
@@ -32,7 +32,7 @@ def takes(params: Convolution, data: Shape, dtype: DType) -> bool:
 class Pointwise(Direct):
     """For a layer that `takes` accepts."""
 
-    def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
+    def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         super().__init__(params, data, dtype)
         self._data, self._read = data, (*params.output_shape(data)[:-1], data[-1])
         self._rows, self._channels = math.prod(self._read[:-1]), data[-1]
@@ -57,7 +57,7 @@ class Pointwise(Direct):
             reorder(routine, (sparse, source), (dense, x))
         return self._matrix(self._rows, self._channels), x
 
-    def forward_once(self, routine: Routine, epilogue: Epilogue, *arrays: Array) -> None:
+    def forward_once(self, routine: Routine, epilogue: EpilogueParams, *arrays: Array) -> None:
         if epilogue.act_type or epilogue.add_residual:
             return super().forward_once(routine, epilogue, *arrays)
         (x, weight, bias, _, y), filters = arrays, self.params.num_filter

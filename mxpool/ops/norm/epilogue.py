@@ -16,11 +16,11 @@ from mxpool.jit.sweep import Matrix
 from mxpool.ops.elementwise.activation import Activation
 
 from . import kernels
-from .params import MOMENTS, Epilogue
+from .params import MOMENTS, EpilogueParams
 
 
 class Stages:
-    def __init__(self, params: Epilogue, matrix: Matrix, routine: Routine) -> None:
+    def __init__(self, params: EpilogueParams, matrix: Matrix, routine: Routine) -> None:
         self.params, self.matrix, self.routine = params, matrix, routine
         self.by_batch = routine.pass_ in (Pass.TRAIN, Pass.BACKWARD) and not params.use_global_stats
 
@@ -89,7 +89,7 @@ class Stages:
 class NormPlan(Plan):
     has_train_mode = True
 
-    def __init__(self, params: Epilogue, shape: Shape, dtype: DType) -> None:
+    def __init__(self, params: EpilogueParams, shape: Shape, dtype: DType) -> None:
         self.params, self.matrix = params, Matrix(math.prod(shape[:-1]), shape[-1], dtype)
 
     def forward(self, routine: Routine) -> None:

@@ -8,13 +8,13 @@ from mxpool.core.operator import Operator, Plan, Shapes, Signature
 from . import params as p
 
 
-class FusedBatchNorm(Operator[p.Epilogue]):
+class FusedBatchNorm(Operator[p.EpilogueParams]):
     name = "_contrib_FusedBatchNorm"
     doc = """Computes ``activation(batch_norm(data) + residual)`` over the last axis (mxpool)."""
-    params = p.Epilogue
+    params = p.EpilogueParams
     inputs = {**Operator.inputs, **p.INPUTS}
 
-    def signature(self, params: p.Epilogue) -> Signature:
+    def signature(self, params: p.EpilogueParams) -> Signature:
         residual = ("residual",) * params.add_residual
         return Signature(
             ("data", *p.STATISTICS, *residual),
@@ -24,13 +24,13 @@ class FusedBatchNorm(Operator[p.Epilogue]):
             saved=("data", "moments", *p.MOVING, *residual * bool(params.act_type)),
         )
 
-    def shapes(self, params: p.Epilogue, known: Shapes) -> Shapes:
+    def shapes(self, params: p.EpilogueParams, known: Shapes) -> Shapes:
         if len(known["data"]) < 2:
             raise OperatorError(f"data has shape {known['data']}, but must have at least 2 axes")
         shapes = p.epilogue_shapes(known["data"], known)
         return shapes | {"data": shapes["output"]}
 
-    def plan(self, params: p.Epilogue, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+    def plan(self, params: p.EpilogueParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
         from .epilogue import NormPlan
 
         return NormPlan(params, shapes["data"], p.data_dtype(dtype))

@@ -24,7 +24,7 @@ DATA_DTYPES = ("float32", "bfloat16")
 
 
 @dataclass(frozen=True)
-class Epilogue(ActivationParams):
+class EpilogueParams(ActivationParams):
     """With the names and defaults of stock's BatchNorm."""
 
     eps: float = real(1e-3, "Added to the variance.")
@@ -33,7 +33,7 @@ class Epilogue(ActivationParams):
     use_global_stats: bool = flag(False, "Normalize by the moving statistics in training too.")
     add_residual: bool = flag(False, "Add the last input, of the output's shape.")
 
-    def checked(self) -> Epilogue:
+    def checked(self) -> EpilogueParams:
         ActivationParams.checked(self)
         if self.eps < 0:
             raise self.refuse("eps", "must not be negative")

@@ -14,7 +14,7 @@ from mxpool.core.operator import Operator, Plan, Shapes, Signature
 from mxpool.core.parameters import Parameters, sizes
 
 from . import stock
-from .params import Params
+from .params import PoolingParams
 from .problem import Problem
 from .unpool import UnpoolParams, UnpoolProblem
 
@@ -55,14 +55,14 @@ axis of length ``n``, with ``t = n + pad + pad_end - (dilate * (kernel - 1) + 1)
 
 Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
 """
-    params: type[Parameters] = Params
+    params: type[Parameters] = PoolingParams
     inputs = {"data": "The array to pool."}
 
-    def pooling(self, params: Any) -> Params:
+    def pooling(self, params: Any) -> PoolingParams:
         """What a node with these parameters computes."""
-        return cast(Params, params)
+        return cast(PoolingParams, params)
 
-    def signature(self, params: Params) -> Signature:
+    def signature(self, params: PoolingParams) -> Signature:
         linear = Signature(saved_for_stock=("data", "output"), no_second_order="")
         if params.power:
             reason = "only max, avg and sum pooling have second-order gradients"
@@ -87,13 +87,15 @@ Adaptive window ``i`` of ``m`` is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
         problem = Problem(self.pooling(params), shapes["data"], dtype_of(dtype))
         return CpuPlan(problem) if gpu is None else GpuPlan(problem, gpu)
 
-    def check_stock_gpu(self, params: Params, dtype: str) -> None:
+    def check_stock_gpu(self, params: PoolingParams, dtype: str) -> None:
         stock.check_runs_on_gpu(dtype, stock.new_feature(params))
 
-    def stock_attributes(self, params: Params, given: Mapping[str, str]) -> Mapping[str, Any]:
+    def stock_attributes(
+        self, params: PoolingParams, given: Mapping[str, str]
+    ) -> Mapping[str, Any]:
         return stock.attributes(params, _kernel_rank(given))
 
-    def can_quantize(self, params: Params, given: Mapping[str, str]) -> bool:
+    def can_quantize(self, params: PoolingParams, given: Mapping[str, str]) -> bool:
         return stock.can_quantize(params, set(given), _kernel_rank(given))
 
 
@@ -115,8 +117,8 @@ The same as ``Pooling(data, pool_type='avg', output_size=output_size)``.
 """
     params = AdaptiveParams
 
-    def pooling(self, params: AdaptiveParams) -> Params:
-        return Params(pool_type="avg", output_size=params.output_size)
+    def pooling(self, params: AdaptiveParams) -> PoolingParams:
+        return PoolingParams(pool_type="avg", output_size=params.output_size)
 
     def signature(self, params: Any) -> Signature:
         return Signature(no_second_order="")

@@ -23,7 +23,7 @@ MAX_WINDOW = 2**28
 
 
 @dataclass(frozen=True)
-class Params(Parameters):
+class PoolingParams(Parameters):
     kernel: Shape = sizes("Taps per window, one entry per spatial axis.")
     pool_type: str = parameter(
         "max", parsing.choice(POOL_TYPES), options(POOL_TYPES), "How a window is reduced."
@@ -59,7 +59,7 @@ class Params(Parameters):
         False, "Give max pooling a second output: each winner's flat position in its plane."
     )
 
-    def checked(self) -> Params:
+    def checked(self) -> PoolingParams:
         self._check_reducer()
         return self._with_checked_windows()
 
@@ -73,7 +73,7 @@ class Params(Parameters):
         if self.return_indices and self.pool_type != "max":
             raise self.refuse("return_indices", "only pool_type='max' has indices")
 
-    def _with_checked_windows(self) -> Params:
+    def _with_checked_windows(self) -> PoolingParams:
         """These parameters with one entry per kernel axis, and without those that are ignored."""
         sliding = ("kernel", "stride", "pad", "pad_end", "dilate")
         if self.output_size:

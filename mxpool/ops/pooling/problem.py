@@ -11,7 +11,7 @@ from mxpool.core.dtypes import DType
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Shape, layout_of
 
-from .params import Params
+from .params import PoolingParams
 from .windows import Table, Windows
 
 #: A kernel's `Call.arrays`: what it reads, what it writes, and the forward pass's arrays.
@@ -21,7 +21,7 @@ MAX_CHAIN = 256
 
 
 class Problem:
-    def __init__(self, params: Params, shape: Shape, dtype: DType) -> None:
+    def __init__(self, params: PoolingParams, shape: Shape, dtype: DType) -> None:
         if dtype.is_integer and params.pool_type not in ("max", "avg"):
             raise OperatorError(
                 f"pool_type is {params.pool_type!r}, but {dtype.name} data takes only max and avg"

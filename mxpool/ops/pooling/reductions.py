@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mxpool.core.routine import Pass
 
-from .params import Params
+from .params import PoolingParams
 
 
 class Reduction(NamedTuple):
@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
         return "float64" if self.name == "Lp" and self.p != 2 else None
 
 
-def reduction_for(params: Params, pass_: Pass) -> Reduction:
+def reduction_for(params: PoolingParams, pass_: Pass) -> Reduction:
     gradient = "Gradient" if pass_.is_backward else ""
     if params.argmax_dtype:
         if pass_ is Pass.INFER and not params.return_indices:

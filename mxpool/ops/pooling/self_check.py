@@ -15,7 +15,7 @@ from mxpool.core.operator import Plan
 from mxpool.core.routine import Pass, Routine
 from mxpool.jit.runner import Runner
 
-from .params import Params
+from .params import PoolingParams
 from .plans import CpuPlan, GpuPlan
 from .problem import Problem
 
@@ -41,7 +41,7 @@ def require(number: int) -> None:
 def run(number: int) -> None:
     gpu, x = cuda.gpu(number), np.random.default_rng(0).standard_normal(_SHAPE, np.float32)
     for params in _CASES:
-        problem = Problem(Params.parse(params), x.shape, dtype_of(x.dtype))
+        problem = Problem(PoolingParams.parse(params), x.shape, dtype_of(x.dtype))
         expected, actual = np.full((2, *problem.output_shape), np.nan, x.dtype)
         _runner(CpuPlan(problem), 0).run([x.ctypes.data], [expected.ctypes.data])
         plan = GpuPlan(problem, number)

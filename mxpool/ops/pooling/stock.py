@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from mxpool.core.errors import OperatorError
 
-from .params import Params
+from .params import PoolingParams
 
 
-def attributes(params: Params, kernel_rank: int) -> dict[str, object]:
+def attributes(params: PoolingParams, kernel_rank: int) -> dict[str, object]:
     """The nearest attributes that stock's parser accepts. The same pooling, unless it is new."""
     common: dict[str, object] = {
         name: getattr(params, name)
@@ -28,7 +28,7 @@ def attributes(params: Params, kernel_rank: int) -> dict[str, object]:
     }
 
 
-def new_feature(params: Params) -> str | None:
+def new_feature(params: PoolingParams) -> str | None:
     """The first setting of a Pooling node that stock does not have."""
     convention = params.pooling_convention
     used = {
@@ -46,7 +46,7 @@ def new_feature(params: Params) -> str | None:
     return name and f"{name}={getattr(params, name)!r}"
 
 
-def can_quantize(params: Params, names: set[str], kernel_rank: int) -> bool:
+def can_quantize(params: PoolingParams, names: set[str], kernel_rank: int) -> bool:
     """Whether stock's int8 pooling parses a node with these attribute names, and gets it right."""
     if names & {"output_size", "dilate", "pad_end", "divisor", "return_indices"}:
         return False

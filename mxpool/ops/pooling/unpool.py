@@ -10,7 +10,7 @@ from mxpool.core.errors import OperatorError
 from mxpool.core.layout import UNKNOWN, Layout, Shape, layout_of
 from mxpool.core.parameters import Parameters, layout_parameter, sizes
 
-from .params import Params, check_image_sizes
+from .params import PoolingParams, check_image_sizes
 
 BAD_INDEX = "indices has an entry that is neither -1 nor a position in a plane of output_size"
 
@@ -52,7 +52,9 @@ class UnpoolParams(Parameters):
         return result
 
     def _size_before_pooling(self, lengths: Shape) -> Shape:
-        pooling = Params.parse({"kernel": self.kernel, "stride": self.stride, "pad": self.pad})
+        pooling = PoolingParams.parse(
+            {"kernel": self.kernel, "stride": self.stride, "pad": self.pad}
+        )
         pooling.builders(len(lengths))  # checks the rank
         result = []
         for n, k, s, p in zip(lengths, pooling.kernel, pooling.stride, pooling.pad, strict=True):

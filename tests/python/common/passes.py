@@ -9,7 +9,7 @@ from reference import Reference
 
 from mxpool.core.routine import Pass
 from mxpool.jit.runner import Runner
-from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.params import PoolingParams
 from mxpool.ops.registry import OPERATORS
 from mxpool.ops.use import Use
 
@@ -48,7 +48,7 @@ class Fenced:
 
 
 def use_of(problem, gpu=None):
-    operator, params = OPERATORS["Pooling"], Params.parse(problem.params)
+    operator, params = OPERATORS["Pooling"], PoolingParams.parse(problem.params)
     return Use.of(
         operator, params, operator.signature(params), [problem.shape], [problem.dtype], gpu
     )

@@ -12,9 +12,9 @@ from arrays import assert_close, sample
 from reference import Reference
 
 import mxpool
-from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.params import PoolingParams
 
-NAMES = [each.name for each in fields(Params)]
+NAMES = [each.name for each in fields(PoolingParams)]
 _NUMBERS = [1, 1, 1, 2, 2, 2, 3, 3, 0, 7, -1, 2**20, 2**28, 2**31 - 1, 2**31, 2**64, -(2**63)]
 _STRANGE = [
     *(None, True, False, 2.0, 2.5, math.nan, math.inf, 1j, b"2", {}, {2}, (), [[2]], object),
@@ -49,7 +49,7 @@ def _value(draw, name):
         return draw.choice(_STRANGE)
     if name in _WORDS:
         value = draw.choice(_WORDS[name])
-    elif isinstance(getattr(Params, name), bool):
+    elif isinstance(getattr(PoolingParams, name), bool):
         value = draw.choice([False, False, True, 0, 1, "true", "false"])
     else:
         entries = [
@@ -88,7 +88,7 @@ def test_the_parameter_parser(rounds):
             assert names_a_cause.search(str(error)) and "could not plan" not in str(error), params
             outcomes["error"] += 1
         try:
-            Params.parse(params)
+            PoolingParams.parse(params)
         except mxpool.ops.OperatorError as error:
             assert names_a_cause.search(str(error)), params
     assert min(outcomes["result"], outcomes["error"]) > rounds / 10

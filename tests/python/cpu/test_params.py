@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mxpool.ops import OperatorError
-from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.params import PoolingParams
 
 
 @pytest.mark.parametrize(
@@ -21,24 +21,24 @@ from mxpool.ops.pooling.params import Params
     ids=repr,
 )
 def test_spellings_of_a_tuple(kernel):
-    assert Params.parse({"kernel": kernel}).kernel == (3, 3)
+    assert PoolingParams.parse({"kernel": kernel}).kernel == (3, 3)
     assert mx.nd.Pooling(mx.nd.ones((1, 1, 4, 5)), kernel=kernel).shape == (1, 1, 2, 3)
 
 
 @pytest.mark.parametrize("word", [True, 1, "1", "true", "True", np.True_], ids=repr)
 def test_spellings_of_true(word):
-    assert Params.parse({"global_pool": word}).global_pool
+    assert PoolingParams.parse({"global_pool": word}).global_pool
 
 
 def test_none_is_the_default():
     nones = dict.fromkeys(
         ["stride", "pad", "layout", "count_include_pad", "p_value", "output_size"]
     )
-    assert Params.parse({"kernel": 2, **nones}) == Params.parse({"kernel": "2"})
+    assert PoolingParams.parse({"kernel": 2, **nones}) == PoolingParams.parse({"kernel": "2"})
 
 
 def test_entries_beyond_the_kernel_are_ignored():
-    params = Params.parse({"kernel": (2,), "stride": (2, 9, 9), "pad": (1, 9)})
+    params = PoolingParams.parse({"kernel": (2,), "stride": (2, 9, 9), "pad": (1, 9)})
     assert (params.stride, params.pad) == ((2,), (1,))
 
 
@@ -73,6 +73,6 @@ def test_entries_beyond_the_kernel_are_ignored():
 )
 def test_errors_name_the_parameter(params, message):
     with pytest.raises(OperatorError, match=message):
-        Params.parse(params).output_shape((1, 1, 8, 8))
+        PoolingParams.parse(params).output_shape((1, 1, 8, 8))
     with pytest.raises(mx.MXNetError, match=message):
         mx.nd.Pooling(mx.nd.ones((1, 1, 8, 8)), **params)

@@ -16,10 +16,10 @@ from mxpool.jit.sweep import Matrix
 from mxpool.jit.threads import thread_count, thread_number_address
 from mxpool.ops.elementwise.activation import Activation
 from mxpool.ops.elementwise.sums import sum_rows
-from mxpool.ops.norm.params import Epilogue
+from mxpool.ops.norm.params import EpilogueParams
 
 from ..direct import Direct, Forward
-from ..params import Convolution
+from ..params import ConvolutionParams
 from . import forward, taps, weight_gradient, windows
 from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, block, heights, lanes
 from .tiles import CHUNK, SPACING, Job
@@ -156,7 +156,7 @@ class Tiling(NamedTuple):
         routine.run(team.launch(words, boxes, microseconds), memory, *arrays)
 
 
-def takes(params: Convolution, data: Shape, dtype: DType) -> bool:
+def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
     plain = params.stride == params.dilate == (1, 1) and params.num_group == 1
     whole_vectors = data[-1] % lanes() == params.num_filter % lanes() == 0
     square = params.kernel == (TAPS, TAPS) and not params.transposed
@@ -166,7 +166,7 @@ def takes(params: Convolution, data: Shape, dtype: DType) -> bool:
 class Winograd(Direct):
     """For a layer that `takes` accepts. A pass that would not gain stays oneDNN's."""
 
-    def __init__(self, params: Convolution, data: Shape, dtype: DType) -> None:
+    def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         super().__init__(params, data, dtype)
         self._forward_tiling = Tiling(data, params.output_shape(data))
         self._backward_tiling = Tiling(*reversed(self._forward_tiling))
@@ -178,7 +178,7 @@ class Winograd(Direct):
         blocked = dnnl.BLOCKED_FILTERS[block()]
         return tensor(dims, self.dtype, strides), tensor(dims, self.dtype, blocked)
 
-    def forward(self, bias: DType | None, epilogue: Epilogue) -> Forward:
+    def forward(self, bias: DType | None, epilogue: EpilogueParams) -> Forward:
         tiling = self._forward_tiling
         if not tiling.pays():
             return super().forward(bias, epilogue)
