@@ -76,16 +76,16 @@ class Axis:
     #: Per input, this axis's term in a *key*; a joined axis has one range per part.
     #: Within a window, keys ascend in row-major order and differ by less than the window's volume,
     #: so the low byte of a winner's key names it in a window of up to 256 positions.
-    key_parts: tuple[range, ...]
+    code_parts: tuple[range, ...]
     #: The table that `taps` is the part in the data of. A joined axis has none.
     windows: Windows | None = None
 
     @property
-    def key(self) -> Table:
-        return outer(np.add, [np.arange(r.start, r.stop, r.step) for r in self.key_parts])
+    def codes(self) -> Table:
+        return outer(np.add, [np.arange(r.start, r.stop, r.step) for r in self.code_parts])
 
     @property
-    def key_span(self) -> int:
+    def code_span(self) -> int:
         """One more than the greatest difference between two keys of a window."""
         return max(int(self.taps.size.max()) - 1, 0) * self.taps.step + 1
 
@@ -127,7 +127,7 @@ class Axis:
         first, count, _, length = self.taps
         width = last.taps.sources
         taps = Taps(first * width, count * width, 1, length * width)
-        return Axis(taps, self.divisor * last.divisor[0], self.key_parts + last.key_parts)
+        return Axis(taps, self.divisor * last.divisor[0], self.code_parts + last.code_parts)
 
 
 def outer(combine: np.ufunc, tables: tuple[np.ndarray, ...] | list[np.ndarray]) -> np.ndarray:
@@ -152,9 +152,9 @@ def axes_of(problem: Problem) -> Geometry:
     for windows in reversed(problem.windows):
         first, count = windows.in_data()
         taps = Taps(first, count, windows.step, windows.length)
-        keys = range(0, windows.length * weight, weight)
-        axes.insert(0, Axis(taps, problem.divisors(windows), (keys,), windows))
-        weight *= windows.length if problem.params.return_indices else axes[0].key_span
+        codes = range(0, windows.length * weight, weight)
+        axes.insert(0, Axis(taps, problem.divisors(windows), (codes,), windows))
+        weight *= windows.length if problem.params.return_indices else axes[0].code_span
     axes[0] = replace(axes[0], divisor=axes[0].divisor * (problem.params.divisor or 1))
     before, after = [], []
     if not problem.params.return_indices:  # whose keys are flat positions, and need every axis

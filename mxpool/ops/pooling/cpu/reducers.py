@@ -154,7 +154,7 @@ class ArgMax(Max):
     sample_parts = 2
 
     def tags(self, axis: Axis) -> Tags:
-        key = axis.key
+        key = axis.codes
         return key, np.where(axis.taps.size > 0, key[axis.taps.first], NO_TAPS)
 
     def identity(self, number: Value, index: Value) -> State:
@@ -197,7 +197,7 @@ class MaxGradient(Reducer):
     tags_multiply = False
 
     def tags(self, axis: Axis) -> Tags:
-        key = axis.key
+        key = axis.codes
         return key[axis.taps.first], key
 
     def read(self, source: Site) -> State:
@@ -240,7 +240,7 @@ class MaxTangent(MaxGradient):
     splits = False
 
     def tags(self, axis: Axis) -> Tags:
-        return axis.key, None
+        return axis.codes, None
 
     def read(self, source: Site) -> State:
         return source.load("source"), self._key(source)

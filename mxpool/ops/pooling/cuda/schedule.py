@@ -141,7 +141,7 @@ class Schedule:
             )
             axis.groups = groups
             axis.tile_groups = job.Divider(groups if index else tiling.groups)
-            axis.key_weight = view.axes[index].key_parts[-1].step
+            axis.key_weight = view.axes[index].code_parts[-1].step
             if strategy.stencils:
                 axis.origin = strategy.stencils[index].origin
             else:
