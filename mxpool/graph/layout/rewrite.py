@@ -12,7 +12,7 @@ from typing import Any
 
 import mxnet as mx
 
-from mxpool.core.layout import Shape
+from mxpool.core.layout import Layout, Shape
 
 from ..errors import GraphError
 from ..ir import Graph, Node, Ref
@@ -57,15 +57,14 @@ class Flow:
         sought = [node for node in self.graph.variables if node.name in self.inputs]
         builder: Builder | None = None
         # What the images of one round lead to is known in the next.
-        for least in (Evidence.IMAGE_OPERATOR, *(Evidence.OTHER_IMAGE, Evidence.NORMALIZATION) * 2):
-            before = len(sought)
-            for node in list(sought):
-                is_main = len(self.inputs) == 1 or node.name == "data"
-                rank = len(self.axes[node.name])
-                if layout := image_layout(node, rank, is_main, readers, builder, least):
-                    self.axes[node.name] = ax.of_layout(layout)
-                    sought.remove(node)
-            if sought and (not builder or len(sought) < before):
+        while sought:
+            found = self._surest_images(sought, readers, builder)
+            if builder and not found:
+                break
+            for node, layout in found.items():
+                self.axes[node.name] = ax.of_layout(layout)
+                sought.remove(node)
+            if sought:
                 builder = self.run(last=False, orders={})
         #: A block's inputs that are images or not, depending on a rank that is not known.
         self.doubtful = [
@@ -75,6 +74,27 @@ class Flow:
             and not self.axes[node.name]
             and image_layout(node, 0, True, readers, builder)
         ]
+
+    def _surest_images(
+        self,
+        sought: Sequence[Node],
+        readers: Mapping[Node, list[tuple[Node, int]]],
+        known: Builder | None,
+    ) -> dict[Node, Layout]:
+        def images(least: Evidence) -> dict[Node, Layout]:
+            found = {}
+            for node in sought:
+                is_main = len(self.inputs) == 1 or node.name == "data"
+                rank = len(self.axes[node.name])
+                if layout := image_layout(node, rank, is_main, readers, known, least):
+                    found[node] = layout
+            return found
+
+        if (found := images(Evidence.OTHER_IMAGE)) or not known:
+            return found
+        # Inputs that are summed may be normalized along different axes, so some must wait.
+        found = images(Evidence.NORMALIZATION)
+        return {node: layout for node, layout in found.items() if not layout.channels_last} or found
 
     def run(self, last: bool, orders: Mapping[str, Order]) -> Builder:
         """Rewrite every node, given the order in which some variables arrive."""

@@ -112,6 +112,13 @@ def test_an_inputs_layout_weighs_all_its_readers(build, layout, step):
     assert_same_symbol(original, converted, shapes, images, [False] * len(original))
 
 
+def test_inputs_that_are_summed_get_one_layout():
+    left, right = (F.var(name, shape=SHAPE) for name in ("left", "right"))
+    original = F.BatchNorm(left, axis=3) + F.BatchNorm(right)
+    assert layout_report(original).inputs == {"left": "NCHW", "right": "NCHW"}
+    assert_same_symbol(original, to_channels_last(original), {}, ["left", "right"])
+
+
 def test_a_block_that_first_normalizes_its_last_axis():
     net, x = nn.HybridSequential(), noise((2, 1, 20, 16))
     net.add(nn.BatchNorm(axis=3), nn.Conv2D(4, 3))
