@@ -25,7 +25,7 @@ ENGINES = {
     "stock": ("stock", False, {}),
     "PyTorch": ("pytorch", True, {}),
     "ORT": ("ort", True, {}),
-    "limit": ("limit", True, {}),
+    "limit": ("limit", False, {}),
 }
 #: ONNX Runtime has no such switch, and keeps the host's widest vectors.
 AVX2 = {

@@ -74,6 +74,19 @@ address_sanitizer() {
     rm -rf "$work"
 }
 
+# Reads of freed memory inside MXNet, which AddressSanitizer cannot see. Needs valgrind.
+valgrind() {
+    local calls=tests/python/common/brief_calls.py log
+    log=$(mktemp)
+    export NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+f16c,+fma  # valgrind has no AVX-512
+    python $calls  # so that nothing compiles under it
+    command valgrind --undef-value-errors=no --log-file="$log" python $calls
+    unset NUMBA_CPU_NAME NUMBA_CPU_FEATURES
+    grep "ERROR SUMMARY" "$log"
+    if grep -B30 -A12 "free'd" "$log"; then return 1; fi
+    rm "$log"
+}
+
 # MXNet's own tests, with the plugin. Set MXNET_SOURCE to a source tree of 1.9.
 upstream_tests() {
     local shims=$PWD/tests/python/common work suite failed=0

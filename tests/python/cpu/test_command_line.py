@@ -6,9 +6,13 @@ from pathlib import Path
 import pytest
 from processes import ROOT, python
 
+from mxpool.patches import PATCHES
+
 
 def test_info():
-    lines = dict(line.split(None, 1) for line in python("-m", "mxpool", "info").splitlines())
+    settings, patches = python("-m", "mxpool", "info").split("patches\n")
+    lines = dict(line.split(None, 1) for line in settings.splitlines())
+    assert all(f"  {target}\n      {reason}\n" in patches for target, reason, _ in PATCHES)
     assert lines["MXNet"] == "1.9.1 (mxnet)" and lines["oneDNN"].startswith("3.")
     assert {"mxpool", "Numba", "ISA", "threads", "backends"} <= lines.keys()
 
