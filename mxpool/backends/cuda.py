@@ -93,8 +93,8 @@ class Gpu:
     def enqueue(program: Program, kernel: int, grid: Grid, arrays: int, arguments: bytes) -> None:
         """Add a launch on the call's stream.
 
-        The kernel takes two structs. One is that many of `Call.arrays` and then `Call.add`, and
-        the other is `arguments`.
+        The kernel takes two structs: the first `arrays` of `Call.arrays` followed by `Call.add`,
+        and `arguments`.
         """
         from_call = [*map(array, range(arrays)), field("add")]
         structs = (from_call, np.frombuffer(arguments, np.int64).tolist())

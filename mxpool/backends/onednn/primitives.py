@@ -34,7 +34,7 @@ def _check(status: int, name: str) -> None:
 
 
 class Handle:
-    """An object of oneDNN's, which goes when this does."""
+    """Owns one of oneDNN's objects, and destroys it when collected."""
 
     def __init__(self, kind: str, name: str, *arguments: Any) -> None:
         self._as_parameter_ = ctypes.c_void_p()
@@ -62,7 +62,7 @@ def attributes() -> Handle:
 
 
 class Primitive(Handle):
-    #: How many factors it scales its source by.
+    #: The length of its ARG_SOURCE_SCALES argument.
     scales = 0
 
     def __init__(self, name: str, *arguments: Any) -> None:
@@ -91,7 +91,7 @@ class Primitive(Handle):
         return repr([query(what, pointer())[:length] for what, length in lengths.items()])
 
     def avoid(self, implementation: str) -> None:
-        """Move on to oneDNN's next choice, for as long as the name of this one starts so."""
+        """Skip oneDNN's implementations until one's name does not start with this."""
         while True:
             name = ctypes.c_char_p()
             self.set("primitive_desc_query", dnnl.QUERY_IMPLEMENTATION, 0, ctypes.byref(name))

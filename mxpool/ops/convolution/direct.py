@@ -1,6 +1,6 @@
 """A channels-last convolution or deconvolution, and its gradients, as oneDNN primitives.
 
-Data is read and written where it lies. Only weights are reordered, into the format that each
+Data is never reordered. Only weights are, into the format that each
 primitive asks for.
 """
 
@@ -33,7 +33,7 @@ class Forward(NamedTuple):
     pack: Callable[[Routine, Array, Array, Array], None]
     #: Adds steps: (routine, x, packed, bias, residual, y).
     run: Callable[[Routine, Array, Array, Array, Array, Array], None]
-    #: Otherwise an activation that `keeps_nan` is left to the caller.
+    #: Whether `run` applies an activation that `keeps_nan`. If not, the caller must.
     keeps_nan: bool = False
 
 
@@ -51,7 +51,7 @@ class Direct:
         # oneDNN 3.2's 1x1 kernels copy a strided input to scratch memory. With less than a vector
         # of channels, the weights' gradient on AVX2 then comes out wrong, or hangs.
         copied = params.num_filter if params.transposed else data[-1]
-        self._overruns = max(params.stride) > 1 and copied // params.num_group % 16 != 0
+        self._avoids_1x1 = max(params.stride) > 1 and copied // params.num_group % 16 != 0
         padding = tuple(params.padding(axis, length) for axis, length in enumerate(data[1:-1]))
         self._window = (params.stride, tuple(step - 1 for step in params.dilate), padding, padding)
 
@@ -80,7 +80,7 @@ class Direct:
         if transposed:
             name, algorithm = "deconvolution", dnnl.DECONVOLUTION_DIRECT
         primitive = Primitive(f"{name}_{pass_}", dnnl.engine(), *mode, algorithm, *arguments)
-        if self._overruns and not transposed:
+        if self._avoids_1x1 and not transposed:
             primitive.avoid("jit_1x1")
         return primitive
 
@@ -92,13 +92,13 @@ class Direct:
         return self._primitive("forward", transposed, *arguments, mode=(mode,))
 
     def _followed_by(self, epilogue: EpilogueParams) -> Handle:
-        settings, stages = attributes(), Handle("post_ops", "post_ops_create")
+        settings, post_ops = attributes(), Handle("post_ops", "post_ops_create")
         if epilogue.add_residual:
-            stages.set("post_ops_append_binary", dnnl.BINARY_ADD, self._y)
+            post_ops.set("post_ops_append_binary", dnnl.BINARY_ADD, self._y)
         if epilogue.act_type and not epilogue.keeps_nan:
             slope = epilogue.slope if epilogue.act_type == "leaky" else 0.0
-            stages.set("post_ops_append_eltwise", dnnl.ELTWISE_RELU, slope, 0.0)
-        settings.set("primitive_attr_set_post_ops", stages)
+            post_ops.set("post_ops_append_eltwise", dnnl.ELTWISE_RELU, slope, 0.0)
+        settings.set("primitive_attr_set_post_ops", post_ops)
         return settings
 
     def forward(self, bias: DType | None, epilogue: EpilogueParams) -> Forward:
@@ -123,7 +123,7 @@ class Direct:
         return Forward(primitive.format(role), primitive.nbytes(role), pack, run)
 
     def forward_once(self, routine: Routine, epilogue: EpilogueParams, *arrays: Array) -> None:
-        """With weights that will have changed by the next pass: (x, weight, bias, residual, y)."""
+        """For training, which packs the weights every time. Takes x, weight, bias, residual, y."""
         x, weight, *rest = arrays
         forward = self.forward(None if self.params.no_bias else self.dtype, epilogue)
         packed = routine.allocate(forward.nbytes)
@@ -131,17 +131,18 @@ class Direct:
         forward.run(routine, x, packed, *rest)
 
     def _backward(self, name: str) -> tuple[Primitive, Handle]:
-        """A pass of the convolution that this is or that it reverses, and its weights as stored.
+        """A primitive for a gradient, and the format of the weights as they are stored.
 
-        oneDNN's own deconvolution gradients would hide which kernel they run.
+        A deconvolution uses the convolution that it transposes, with x and y swapped, because
+        oneDNN's deconvolution gradients hide which kernel they run.
         """
-        wide, narrow = (self._y, self._x) if self.params.transposed else (self._x, self._y)
+        source, result = (self._y, self._x) if self.params.transposed else (self._x, self._y)
         dims, strides = self._convolution_axes
         weights = tensor(dims, self.dtype)
-        forward = (wide, weights, None, narrow)
+        forward = (source, weights, None, result)
         primitive = self._forward(dnnl.FORWARD_TRAINING, False, *forward, settings=attributes())
         if name != "forward":
-            tensors = forward if name == "backward_weights" else (wide, weights, narrow)
+            tensors = forward if name == "backward_weights" else (source, weights, result)
             primitive = self._primitive(
                 name, False, *tensors, *self._window, primitive, attributes()
             )
@@ -158,7 +159,7 @@ class Direct:
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
         (primitive, stored), role = self._backward("backward_weights"), dnnl.ARG_DIFF_WEIGHTS
-        wide, narrow = (dy, x) if self.params.transposed else (x, dy)
+        source, result = (dy, x) if self.params.transposed else (x, dy)
         packed = routine.allocate(primitive.nbytes(role))
-        primitive.run_in(routine, {dnnl.ARG_SRC: wide, dnnl.ARG_DIFF_DST: narrow, role: packed})
+        primitive.run_in(routine, {dnnl.ARG_SRC: source, dnnl.ARG_DIFF_DST: result, role: packed})
         reorder(routine, (primitive.tensor(role), packed), (stored, d_weight))

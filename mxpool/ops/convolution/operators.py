@@ -39,7 +39,7 @@ class Convolution(Operator[p.ConvolutionParams]):
     def plan(
         self, params: p.ConvolutionParams, shapes: Shapes, dtype: str, gpu: int | None
     ) -> Plan:
-        from .plan import ConvolutionPlan
+        from .plans import ConvolutionPlan
 
         return ConvolutionPlan(params, shapes["data"], norm.data_dtype(dtype))
 

@@ -71,7 +71,7 @@ class ConvolutionParams(Parameters):
 
     @property
     def weight_order(self) -> Layout:
-        """OIHW is the same order as NCHW."""
+        """The weight's axis order as a data layout: NCHW for OIHW, and NHWC for OHWI."""
         return Layout(self.rank, channels_last=not (self.weight_layout or "").startswith("OI"))
 
     def weight_shape(self, data: Shape) -> Shape:

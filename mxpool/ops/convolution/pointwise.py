@@ -1,5 +1,7 @@
 """Training a 1x1 convolution as three matrix products, which take the weights as they are stored.
 
+    y = x @ weight.T + bias        dx = dy @ weight        d_weight = dy.T @ x
+
 That pays where there are many weights for each position, since packing them for each pass and
 unpacking their gradient then costs as much as the arithmetic does.
 """
@@ -24,13 +26,13 @@ def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
     pointwise = max(params.kernel) == params.num_group == 1 and not any(params.pad)
     *positions, filters = params.output_shape(data)
     deep = math.prod(positions) <= 2 * max(data[-1], filters)
-    # Otherwise oneDNN takes the view of the positions that are read for one that overlaps itself.
+    # Unless the stride divides each axis, oneDNN thinks the strided view of x overlaps itself.
     even = not any(map(operator.mod, data[1:-1], params.stride))
     return pointwise and deep and even and not params.transposed and dtype.name == "float32"
 
 
 class Pointwise(Direct):
-    """For a layer that `takes` accepts."""
+    """For a convolution that `takes` accepts."""
 
     def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         super().__init__(params, data, dtype)
@@ -48,7 +50,7 @@ class Pointwise(Direct):
         primitive.run_in(routine, dict(zip(roles, arrays, strict=True)))
 
     def _positions_read(self, routine: Routine, x: Array) -> tuple[Handle, Array]:
-        """As a matrix. A stride skips some, so the others are copied."""
+        """x as a matrix with a row per output position. With a stride, that is a copy."""
         if self._read != self._data:
             steps = zip((1, *self.params.stride, 1), strides_of(self._data), strict=True)
             sparse = tensor(self._read, self.dtype, tuple(map(math.prod, steps)))

@@ -22,7 +22,7 @@ class ActivationParams(Parameters):
 
     @property
     def keeps_nan(self) -> bool:
-        """Whether it clips and yet keeps NaN, which oneDNN's activations cannot."""
+        """Whether it clamps but must pass NaN on. oneDNN's relu and clip do not."""
         return self.act_type == "clip" or (self.act_type == "relu" and self.propagate_nan)
 
     def checked(self) -> ActivationParams:

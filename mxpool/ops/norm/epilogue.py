@@ -19,7 +19,7 @@ from . import kernels
 from .params import MOMENTS, EpilogueParams
 
 
-class Stages:
+class Epilogue:
     def __init__(self, params: EpilogueParams, matrix: Matrix, routine: Routine) -> None:
         self.params, self.matrix, self.routine = params, matrix, routine
         self.by_batch = routine.pass_ in (Pass.TRAIN, Pass.BACKWARD) and not params.use_global_stats
@@ -28,7 +28,7 @@ class Stages:
         return self.routine.allocate(4 * rows * self.matrix.channels)
 
     def moments(self, x: Array = NOTHING) -> Array:
-        """Of `x` in training, and otherwise from the moving statistics."""
+        """Each channel's moments: of `x` in training, and otherwise from the moving statistics."""
         routine, matrix = self.routine, self.matrix
         moments = self._table(MOMENTS) if routine.pass_ is Pass.INFER else routine["moments"]
         if self.by_batch:
@@ -43,7 +43,7 @@ class Stages:
         return moments
 
     def fold(self, bias: Array, folded_bias: Array) -> Array:
-        """Writes the bias that stands for the normalization, and gives the scale of each filter."""
+        """Folds the normalization into a convolution: writes the bias, returns filter scales."""
         moments = self.moments()
         self.routine.run(self.matrix.per_channel(kernels.fold_bias), bias, moments, folded_bias)
         return moments.plus(4 * kernels.SCALE * self.matrix.channels)
@@ -55,19 +55,19 @@ class Stages:
         routine.run(launch, x, routine["residual"], moments, routine["output"])
 
     def activate(self, y: Array) -> None:
-        """The last stage alone, in place."""
+        """The activation alone, in place."""
         launch = self.matrix.per_element(kernels.apply, Activation.of(self.params))
         self.routine.run(launch, y, NOTHING, NOTHING, y)
 
     def gate(self, x: Array, gated: Array) -> Array:
-        """Writes the gradient before the activation, which saw `x`, and gives its sums."""
+        """Writes `gated`, dy times the activation's slope at `x`, and returns its channel sums."""
         routine, sums = self.routine, self.routine.allocate(self.matrix.sums_nbytes)
         launch = self.matrix.per_element(kernels.gate, Activation.of(self.params))
         routine.run(launch, routine["dy"], x, routine["residual"], routine["moments"], gated, sums)
         return sums
 
     def backward(self, x: Array, dx: Array) -> None:
-        """Through a normalization. As in stock on the CPU, the moving statistics move here."""
+        """Needs `moments`. As in stock on the CPU, this pass updates the moving statistics."""
         routine, matrix, moments = self.routine, self.matrix, self.routine["moments"]
         gated, terms = routine["d_residual"], self._table(2)
         sums = self.gate(x, gated)
@@ -79,7 +79,7 @@ class Stages:
             launch = matrix.per_channel(kernels.update_moving, [self.params.momentum])
             routine.run(launch, moments, routine["moving_mean"], routine["moving_var"])
         dy, activation = gated, Activation()
-        if gated == NOTHING:  # gating again is cheaper than storing it
+        if gated == NOTHING:  # recomputing it is cheaper than storing it
             dy, activation = routine["dy"], Activation.of(self.params)
         with routine.only_for(dx):
             launch = matrix.per_element(kernels.data_gradient, activation)
@@ -93,7 +93,7 @@ class NormPlan(Plan):
         self.params, self.matrix = params, Matrix(math.prod(shape[:-1]), shape[-1], dtype)
 
     def forward(self, routine: Routine) -> None:
-        Stages(self.params, self.matrix, routine).forward(routine["data"])
+        Epilogue(self.params, self.matrix, routine).forward(routine["data"])
 
     def backward(self, routine: Routine) -> None:
-        Stages(self.params, self.matrix, routine).backward(routine["data"], routine["d_data"])
+        Epilogue(self.params, self.matrix, routine).backward(routine["data"], routine["d_data"])

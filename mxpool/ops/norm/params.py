@@ -11,7 +11,7 @@ from mxpool.core.operator import Shapes
 from mxpool.core.parameters import flag, real
 from mxpool.ops.elementwise.params import ActivationParams
 
-#: The rows of the table in which a normalization keeps what it knows of each channel.
+#: The rows of `moments`, the hidden output that holds a normalization's per-channel values.
 MOMENTS = 5
 MOVING = ("moving_mean", "moving_var")
 STATISTICS = ("gamma", "beta", *MOVING)
@@ -19,7 +19,7 @@ STATISTIC_DTYPES = dict.fromkeys((*STATISTICS, "moments"), "float32")
 INPUTS = dict.fromkeys(STATISTICS, "As in BatchNorm.") | {
     "residual": "With add_residual, an array of the output's shape."
 }
-#: Of the data. They are those of oneDNN's convolution.
+#: The dtypes that data may have: those that oneDNN's convolution takes.
 DATA_DTYPES = ("float32", "bfloat16")
 
 

@@ -1,4 +1,4 @@
-"""A problem's windows, reduced to the fewest axes and turned to face the way a pass runs.
+"""A problem's windows, on the fewest axes, as tables of what each result gathers.
 
 Every pass is a gather: a *target* position combines some *source* positions. Forward, these are an
 output and its window. Backward, they are an input and the outputs whose windows hold it, so each
@@ -35,8 +35,8 @@ class Taps(NamedTuple):
     def transposed(self) -> Taps:
         """For each source, the targets that gather it."""
 
-        # Targets that gather a source agree with it modulo the step. Among those that agree, first
-        # and last taps ascend, so the ones that reach it are a run, which bisection finds.
+        # A target can gather a source only if its first tap equals it modulo the step. Among those,
+        # first and last taps ascend, so the ones that do are consecutive, and bisection finds them.
         def ordinal(position: Table) -> Table:
             return position if self.step == 1 else position % self.step * self.sources + position
 
@@ -73,11 +73,11 @@ class Axis:
     taps: Taps
     #: Per output, this axis's factor in an average's divisor.
     divisor: Table
-    #: Per input, this axis's term in a *key*; a joined axis has one range per part.
-    #: Within a window, keys ascend in row-major order and differ by less than the window's volume,
-    #: so the low byte of a winner's key names it in a window of up to 256 positions.
+    #: Per input, this axis's term in its *argmax code*, by which max pooling records a winner. A
+    #: joined axis has one range per part. Within a window, codes ascend in row-major order and
+    #: differ by less than its volume, so the low byte is enough for up to 256 positions.
     code_parts: tuple[range, ...]
-    #: The table that `taps` is the part in the data of. A joined axis has none.
+    #: The windows before they were clipped to the data. A joined axis has none.
     windows: Windows | None = None
 
     @property
@@ -86,7 +86,7 @@ class Axis:
 
     @property
     def code_span(self) -> int:
-        """One more than the greatest difference between two keys of a window."""
+        """One more than the greatest difference between two codes of a window."""
         return max(int(self.taps.size.max()) - 1, 0) * self.taps.step + 1
 
     @property
@@ -101,7 +101,7 @@ class Axis:
         return self.taps.targets == 1 and self.taps.size[0] == self.taps.sources
 
     def repeat(self, backward: bool) -> Repeat:
-        """The stretch around the middle that the ends of the axis have no effect on."""
+        """The interior of the axis, where the table is periodic because no window is clipped."""
         first, size, step, length = self.taps
         if self.is_global:
             return Repeat(0, length if backward else 0)
@@ -116,7 +116,7 @@ class Axis:
         end = int(unlike[unlike > middle].min(initial=len(first)))
         if not backward:
             return Repeat(begin, end, 1, stride)
-        # Inputs that no other window reaches, nor would if the stretch went on.
+        # Only the inputs that no window outside the interior reaches, nor would if it were longer.
         last = first + (size - 1) * step
         low = last[:begin].max(initial=max(last[begin] - stride, -1)) + 1
         high = first[end:][size[end:] > 0].min(initial=min(first[end - 1] + stride, length))
@@ -139,7 +139,7 @@ def outer(combine: np.ufunc, tables: tuple[np.ndarray, ...] | list[np.ndarray]) 
 
 
 class Geometry(NamedTuple):
-    """The axes that pooling acts on, and the lengths of those before and after that it copies."""
+    """The pooled axes, and the total lengths of the spatial axes around them that only copy."""
 
     leading: int
     axes: tuple[Axis, ...]
@@ -157,7 +157,7 @@ def axes_of(problem: Problem) -> Geometry:
         weight *= windows.length if problem.params.return_indices else axes[0].code_span
     axes[0] = replace(axes[0], divisor=axes[0].divisor * (problem.params.divisor or 1))
     before, after = [], []
-    if not problem.params.return_indices:  # whose keys are flat positions, and need every axis
+    if not problem.params.return_indices:  # then codes are flat positions, which need every axis
         while len(axes) > 1 and axes[-1].is_identity:
             after.append(axes.pop().taps.sources)
         while len(axes) > 1 and axes[0].is_identity:

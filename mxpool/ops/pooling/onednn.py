@@ -1,9 +1,8 @@
-"""Window tables to one oneDNN pooling descriptor, whichever builder made them."""
+"""Average pooling by oneDNN, for the window tables that it can express."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from mxpool.backends.onednn import library as dnnl
 from mxpool.backends.onednn.primitives import Handle, Primitive, attributes, tensor
@@ -18,17 +17,8 @@ class Inexact(Exception):
     """Why oneDNN would not compute a problem as it is defined."""
 
 
-class Descriptor(NamedTuple):
-    """In the order of oneDNN's arguments, each with an entry per spatial axis."""
-
-    stride: Shape
-    kernel: Shape
-    dilation: Shape
-    before: Shape
-    after: Shape
-
-
 def _axis(windows: Windows) -> tuple[int, int, int, int, int]:
+    """In oneDNN's order: stride, kernel, dilation, padding before and padding after."""
     window = windows.as_sliding()
     if window is None:
         raise Inexact("the windows are not evenly spaced")
@@ -39,7 +29,7 @@ def _axis(windows: Windows) -> tuple[int, int, int, int, int]:
     return window.stride, window.kernel, window.dilate - 1, window.pad, window.pad_end
 
 
-class Lowering:
+class OneDnnPooling:
     """Raises `Inexact` for a problem that oneDNN must not take."""
 
     def __init__(self, problem: Problem) -> None:
@@ -50,8 +40,8 @@ class Lowering:
         if problem.dtype.name != "float32":
             raise Inexact("oneDNN keeps the defined precision only in float32")
         self.problem = problem
-        self.descriptor = Descriptor(*zip(*map(_axis, problem.windows), strict=True))
-        if math.prod(self.descriptor.kernel) > MAX_CHAIN:
+        self.descriptor = tuple(zip(*map(_axis, problem.windows), strict=True))
+        if math.prod(int(each.taps[0]) for each in problem.windows) > MAX_CHAIN:
             raise Inexact(f"oneDNN's float32 sums drift in windows of over {MAX_CHAIN} taps")
         if problem.divides_by(lambda windows: windows.in_data()[1]):
             self.algorithm = dnnl.AVG_EXCLUDE_PADDING

@@ -11,11 +11,11 @@ from mxpool.core.layout import UNKNOWN, Layout, Shape, layout_of
 from mxpool.core.parameters import Parameters, flag, layout_parameter, options, parameter, sizes
 from mxpool.core.parsing import INT_MAX
 
-from .windows import CONVENTIONS, Adaptive, Builder, Sliding
+from .windows import CONVENTIONS, Adaptive, Sliding, WindowBuilder
 
 POOL_TYPES = ("max", "avg", "sum", "lp")
 
-#: How many windows an axis may have beyond its length. Each one takes room in the tables.
+#: How many windows an axis may have beyond its length. Each takes memory in the tables.
 MAX_GROWTH = 2**20
 
 #: The largest stride, padding or span of a window. Sums of a few of them still fit in 32 bits.
@@ -122,12 +122,12 @@ class PoolingParams(Parameters):
 
     @property
     def power(self) -> int | None:
-        """The p of an lp pooling that is more than a sum. Its gradient needs x and y."""
+        """The p of lp pooling, unless p is 1, which is a sum. Its gradient needs x and y."""
         return self.p_value if self.pool_type == "lp" and self.p_value != 1 else None
 
     @property
     def argmax_dtype(self) -> str | None:
-        """The type in which max pooling remembers its winners for the gradient."""
+        """The dtype of the argmax codes that max pooling saves for its gradient."""
         if self.pool_type != "max":
             return None
         if self.return_indices or not self.kernel:
@@ -139,7 +139,7 @@ class PoolingParams(Parameters):
         axes = zip(self.kernel, self.stride, self.pad, self.pad_end, self.dilate, strict=True)
         return tuple(Sliding(*axis, self.pooling_convention) for axis in axes)
 
-    def builders(self, rank: int) -> tuple[Builder, ...]:
+    def builders(self, rank: int) -> tuple[WindowBuilder, ...]:
         """The window builder of each of `rank` spatial axes."""
         if self.kernel:
             if len(self.kernel) != rank:
@@ -161,7 +161,7 @@ class PoolingParams(Parameters):
         check_image_sizes(layout, shape, result)
         return result
 
-    def _outputs(self, builder: Builder, length: int) -> int:
+    def _outputs(self, builder: WindowBuilder, length: int) -> int:
         if length == UNKNOWN and isinstance(builder, Sliding):
             return UNKNOWN
         outputs = builder.outputs(length)

@@ -13,11 +13,11 @@ from mxpool.jit.isa import target
 
 from .cpu import unpool as cpu_unpool
 from .cpu.schedule import Schedule
-from .cuda import schedule as cuda_schedule
 from .cuda import unpool as cuda_unpool
+from .cuda.schedule import GpuSchedule
 from .cuda.view import View
 from .geometry import Geometry, axes_of
-from .onednn import Inexact, Lowering
+from .onednn import Inexact, OneDnnPooling
 from .problem import Problem
 from .unpool import UnpoolProblem
 
@@ -53,7 +53,7 @@ class CpuPlan(_OneLaunch):
         self._preferred = preference()
         plain = problem.layout.channels_last or problem.params.return_indices
         if not plain and problem.dtype.name in ("float32", "bfloat16"):
-            # Those that a convolution of stock's may hand the data over in.
+            # Stock's convolutions may leave their output channels-last, or in blocks of channels.
             blocks = (block for block in _BLOCKS if problem.channels % block == 0)
             self.formats = tuple(dict.fromkeys((problem.channels, *blocks, 0)))
 
@@ -84,11 +84,11 @@ class CpuPlan(_OneLaunch):
         return f"numba ({target().name}, forward {forward}, backward {backward}): {reason}"
 
     @cached_property
-    def _onednn(self) -> tuple[Lowering | None, str]:
+    def _onednn(self) -> tuple[OneDnnPooling | None, str]:
         """The problem in oneDNN's terms, if that is to run it, and the reason for the choice."""
         reason = "MXPOOL_BACKEND prefers it" if self._preferred else _DEFAULT
         try:
-            return Lowering(self.problem) if self._preferred == "onednn" else None, reason
+            return OneDnnPooling(self.problem) if self._preferred == "onednn" else None, reason
         except Inexact as cause:
             return None, f"MXPOOL_BACKEND prefers the other backend, but {cause}"
 
@@ -110,13 +110,13 @@ class GpuPlan(_OneLaunch):
             self.formats = (VECTOR_BYTES, 0)
 
     def forward(self, routine: Routine) -> None:
-        """A kernel that may add is slower, so the best format has one of each kind."""
+        """A kernel that can add to its result is slower, so the usual format has both kinds."""
         view = View(self.problem, routine.pass_, aligned=routine.format > 0)
         kernels = {When.ALWAYS: routine.may_add}
         if routine.may_add and routine.format == self.formats[0]:
             kernels = {When.OVERWRITTEN: False, When.ADDED: True}
         for when, adds in kernels.items():
-            launch = cuda_schedule.Schedule(view, adds).launch(cuda.gpu(self.gpu))
+            launch = GpuSchedule(view, adds).launch(cuda.gpu(self.gpu))
             with routine.only_if(when, routine.result):
                 routine.run(launch, *self._arrays(routine))
 

@@ -14,7 +14,7 @@ from mxpool.core.layout import Shape, layout_of
 from .params import PoolingParams
 from .windows import Table, Windows
 
-#: A kernel's `Call.arrays`: what it reads, what it writes, and the forward pass's arrays.
+#: A kernel's `Call.arrays`: what it reads, what it writes, and what the forward pass saves.
 ARRAYS = ("source", "result", "x", "y", "argmax")
 #: The most terms that are summed in float32 before the total goes on in float64.
 MAX_CHAIN = 256

@@ -1,4 +1,4 @@
-"""Which reduction each pass of each pool type is. Every device has a reducer of each name."""
+"""The reduction that each pass of each pool type runs. Every device has a reducer of each name."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Compares a GPU's kernels with the CPU's, on inputs that take each way through memory."""
+"""Compares a GPU's kernels with the CPU's, on inputs that cover each way of reading memory."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from .problem import Problem
 
 _SHAPE = (2, 11, 13, 8)
 _CASES: tuple[dict[str, Any], ...] = (
-    {"pool_type": "avg", "kernel": (3, 3), "stride": (2, 2), "pad": (1, 1)},  # staged patches
-    {"pool_type": "avg", "output_size": (1, 2), "layout": "NHWC"},  # teams, vectors and tables
+    {"pool_type": "avg", "kernel": (3, 3), "stride": (2, 2), "pad": (1, 1)},  # unrolled and staged
+    {"pool_type": "avg", "output_size": (1, 2), "layout": "NHWC"},  # a table walk, by teams
 )
 
 

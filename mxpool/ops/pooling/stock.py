@@ -1,4 +1,4 @@
-"""What stock's own code can be trusted with."""
+"""Which poolings stock MXNet's GPU and int8 code get right, and how to describe them to it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .params import PoolingParams
 
 
 def attributes(params: PoolingParams, kernel_rank: int) -> dict[str, object]:
-    """The nearest attributes that stock's parser accepts. The same pooling, unless it is new."""
+    """The nearest attributes that stock's parser accepts. Exact, but for a `new_feature`."""
     common: dict[str, object] = {
         name: getattr(params, name)
         for name in ("pool_type", "cudnn_off", "p_value", "count_include_pad", "layout")

@@ -92,7 +92,7 @@ class Sliding:
 
 @dataclass(frozen=True)
 class Adaptive:
-    """`size` windows that share out the axis. One is global pooling; None keeps the length."""
+    """`size` windows that together cover the axis. One is global pooling; None keeps the length."""
 
     size: int | None
 
@@ -106,7 +106,7 @@ class Adaptive:
         return Windows(length, origin, ceil_div(edges[1:], outputs) - origin, 1, length)
 
 
-Builder = Sliding | Adaptive
+WindowBuilder = Sliding | Adaptive
 
 
 def _valid(window: Sliding, length: int) -> Extent:

@@ -10,7 +10,7 @@ from mxpool.ops import devices
 
 
 class OnHost(Fenced):
-    """Needs `host_gpu.gpu` in the place of `device.gpu`."""
+    """Needs `host_gpu.gpu` in the place of `cuda.gpu`."""
 
     checks_tangents, gpu = True, 0
 

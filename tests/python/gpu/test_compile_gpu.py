@@ -4,12 +4,12 @@ import re
 
 import nvrtc
 import pytest
-from gpu_layers import LAYERS
+from gpu_problems import PROBLEMS
 from passes import passes_of, use_of
 
 from mxpool.core.dtypes import DTYPES
-from mxpool.ops.pooling.cuda import recipe, unpool
-from mxpool.ops.pooling.cuda.schedule import Schedule
+from mxpool.ops.pooling.cuda import source, unpool
+from mxpool.ops.pooling.cuda.schedule import GpuSchedule
 from mxpool.ops.pooling.cuda.view import View
 
 pytestmark = [
@@ -20,7 +20,7 @@ _WIDE_LOAD = re.compile(r"ld\.global[.a-z]*\.(v4\.[ubf]32|v2\.[ubf]64)|cp\.async
 
 
 def compiled(architecture, specialisation):
-    ptx, code = nvrtc.compile_for(architecture, recipe.templates() + specialisation)
+    ptx, code = nvrtc.compile_for(architecture, source.templates() + specialisation)
     assert code.startswith(b"\x7fELF")
     assert not re.search(r"\b(atom|red)\.", ptx)
     return ptx
@@ -33,17 +33,17 @@ def compiled(architecture, specialisation):
         "few_channels",
         "vectors",
         "byte_teams",
-        "staged_along",
-        "direct_along",
+        "staged_row_vectors",
+        "direct_row_vectors",
         "vector_runs",
         "upsampling",
     ],
 )
 def test_pooling_loads_16_bytes_at_a_time(name, architecture):
-    for pass_ in passes_of(LAYERS[name], tangent=False)[-2:]:
-        schedule = Schedule(View(use_of(LAYERS[name]).plan.problem, pass_, aligned=True))
-        ptx = compiled(architecture, schedule.recipe.source())
-        assert _WIDE_LOAD.search(ptx) or (name == "direct_along" and schedule.view.backward)
+    for pass_ in passes_of(PROBLEMS[name], tangent=False)[-2:]:
+        schedule = GpuSchedule(View(use_of(PROBLEMS[name]).plan.problem, pass_, aligned=True))
+        ptx = compiled(architecture, schedule.source())
+        assert _WIDE_LOAD.search(ptx) or (name == "direct_row_vectors" and schedule.view.backward)
 
 
 @pytest.mark.parametrize("function", ["check_indices", "unpool", "unpool_gradient"])

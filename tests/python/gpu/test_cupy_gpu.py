@@ -11,7 +11,7 @@ from gpus import cupy_sees_a_gpu
 from reference import Reference
 
 from mxpool import ops
-from mxpool.backends import cuda as device
+from mxpool.backends import cuda
 from mxpool.ops import devices
 from mxpool.ops.pooling import self_check
 
@@ -79,7 +79,7 @@ def test_a_plan_may_be_dropped_with_work_in_flight():
 
 
 def test_tables_can_be_freed_by_a_thread_that_never_used_the_gpu():
-    gpu = device.gpu(0)
+    gpu = cuda.gpu(0)
     free, address = gpu.release(gpu.upload(b"table"))
     with ThreadPoolExecutor(1) as pool:
         assert (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from arrays import assert_close, stored
 from case_data import CASES, array_of
-from gpu_layers import LAYERS
+from gpu_problems import PROBLEMS
 from gpus import OnGpu
 from passes import check_passes
 from problems import problem
@@ -40,14 +40,14 @@ def backend():
     """The shared tests ask for a CPU backend."""
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", PROBLEMS)
 def test_each_way_through_the_kernels(name, gpu):
-    check_passes(LAYERS[name], gpu)
+    check_passes(PROBLEMS[name], gpu)
 
 
-@pytest.mark.parametrize("name", ["vectors", "vector_teams", "bands", "direct_along"])
+@pytest.mark.parametrize("name", ["vectors", "vector_teams", "bands", "direct_row_vectors"])
 def test_views_at_an_odd_offset(name, gpu):
-    check_passes(LAYERS[name]._replace(seed=4), gpu)  # at the start of a page, or one element in
+    check_passes(PROBLEMS[name]._replace(seed=4), gpu)  # at the start of a page, or one element in
 
 
 @pytest.mark.parametrize("seed", range(32))

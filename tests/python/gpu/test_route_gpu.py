@@ -14,7 +14,7 @@ from host_gpu import counter
 from reference import Reference
 
 from mxpool import ops
-from mxpool.backends import cuda as device
+from mxpool.backends import cuda
 from mxpool.ops import devices
 from mxpool.ops.pooling import self_check
 
@@ -37,7 +37,7 @@ def stand_ins(monkeypatch):
         cuda=SimpleNamespace(get_current_stream=lambda number: SimpleNamespace(ptr=70 + number)),
     )
     monkeypatch.setitem(sys.modules, "cupy", module)
-    monkeypatch.setattr(device, "gpu", host_gpu.gpu)
+    monkeypatch.setattr(cuda, "gpu", host_gpu.gpu)
     yield
     devices._runner.cache_clear()
 

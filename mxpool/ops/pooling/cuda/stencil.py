@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..geometry import Taps
 from ..windows import Sliding
-from .recipe import template
+from .source import template
 
 
 class Stencil(NamedTuple):
@@ -30,7 +30,7 @@ class Stencil(NamedTuple):
 
 
 def stencil(window: Sliding, windows: int, backward: bool) -> Stencil:
-    """The stencil of groups that move on by this many windows."""
+    """The stencil of a group that covers this many windows."""
     shift, phase = divmod(window.pad, window.stride)
     found = _stencil(replace(window, pad=phase, pad_end=0), windows, backward)
     return found._replace(origin=found.origin + (shift if backward else -shift * window.stride))
@@ -38,7 +38,7 @@ def stencil(window: Sliding, windows: int, backward: bool) -> Stencil:
 
 @lru_cache(maxsize=256)
 def _stencil(window: Sliding, windows: int, backward: bool) -> Stencil:
-    """Read off the table of a long axis, at a group that neither end affects."""
+    """Builds the table of a long axis, and reads a group far from both ends."""
     inputs, group = windows * window.stride, window.span + 1
     table = window.windows((2 * group + 1) * inputs + window.span)
     taps = Taps(*table.in_data(), table.step, table.length)

@@ -1,4 +1,4 @@
-"""How threads lie over a pass: a patch of targets each, or a walk through the tables."""
+"""Chooses between `kernels/unrolled.cuh` and `kernels/table_walk.cuh`, and what a thread takes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mxpool.core.layout import ceil_div
 
 from ..geometry import Taps
 from ..windows import Sliding
-from .recipe import MAX_THREADS, template
+from .source import MAX_THREADS, template
 from .stencil import Stencil, stencil
 from .view import View
 
@@ -22,42 +22,42 @@ MAX_TILE_BYTES = 40 << 10
 FULL_THREADS = 2**18
 #: The longest span that is unrolled.
 _MAX_SPAN = 16
-#: Targets with the same sources that one thread writes.
-RUN = 8
-#: A team grows while each of its threads has more loads than this, in place and in a staged tile.
+#: The most targets with the same sources that one thread writes.
+MAX_RUN = 8
+#: A team grows while each thread has more loads than this, in a direct and in a staged tile.
 TEAM_TAPS, STAGED_TEAM_TAPS = 8, 16
 #: A contiguous row of a window is read as vectors from this length.
-ALONG_BYTES = 64
-#: Loads that a walking thread has in flight.
+ROW_VECTOR_BYTES = 64
+#: Loads that a thread of TableWalk has in flight.
 BATCH = 4
 #: What memory delivers at a time. Fewer channels than this need neighbouring threads to share it.
 _SECTOR_BYTES = 32
 
 
 @dataclass
-class Strategy:
+class GpuStrategy:
     #: The C++ type.
     name: str
     #: Per axis, the groups that its targets fall into. A thread takes one group of each axis.
     groups: list[int]
     #: The most terms that one thread adds up.
     chain: int
-    #: Neighbouring threads take this many vectors of channels before they take the next group.
+    #: Vectors in a slice of the channels. Neighbouring threads cover a slice, then the next group.
     width: int
-    #: For Patches, per axis.
+    may_stage: bool
+    #: For Unrolled, per axis.
     stencils: list[Stencil] = field(default_factory=list)
-    #: For Walks, per axis: the table, and log2 of the threads that share a window.
+    #: For TableWalk, per axis: the table, and log2 of the threads that share a window.
     runs: list[np.ndarray] = field(default_factory=list)
     team_bits: list[int] = field(default_factory=list)
-    may_stage: bool = True
 
 
-def choose(view: View) -> Strategy:
-    stencils = view.sliding and _patch(view, view.sliding)
+def choose(view: View) -> GpuStrategy:
+    stencils = view.sliding and _register_block(view, view.sliding)
     if not stencils:
-        return _walks(view)
-    return Strategy(
-        template("Patches", *stencils),
+        return _table_walk(view)
+    return GpuStrategy(
+        template("Unrolled", *stencils),
         [ceil_div(n, each.targets) for n, each in zip(view.targets, stencils, strict=True)],
         chain=_size(stencils),
         width=_width(view.vectors, 32),
@@ -74,11 +74,12 @@ def _width(vectors: int, most: int) -> int:
 
 
 def _size(stencils: list[Stencil]) -> int:
+    """The sources or the targets of a register block, whichever are more."""
     return max(math.prod(s.sources for s in stencils), math.prod(s.targets for s in stencils))
 
 
-def _patch(view: View, windows: list[Sliding]) -> list[Stencil] | None:
-    """The stencils of a patch that is worth its registers, if the windows are small."""
+def _register_block(view: View, windows: list[Sliding]) -> list[Stencil] | None:
+    """Per axis, the stencil of a block that is worth its registers. None for large windows."""
     if any(max(window.span, window.stride) > _MAX_SPAN for window in windows):
         return None
 
@@ -86,8 +87,8 @@ def _patch(view: View, windows: list[Sliding]) -> list[Stencil] | None:
         found = [stencil(*each, view.backward) for each in zip(windows, counts, strict=True)]
         return found if _size(found) <= limit and all(s.fits_a_word for s in found) else None
 
-    # One window must fit. A patch then grows, further if that saves loads, and less with vectors,
-    # whose sources take 4 registers each.
+    # One window must fit. The block then doubles along rows, rows and columns, up to a limit that
+    # is higher where windows overlap and share loads, and lower for vectors, of 4 registers each.
     counts = [1] * len(windows)
     best = stencils(counts, 64 if view.lanes == 1 else 36)
     overlap = any(window.kernel > window.stride for window in windows)
@@ -114,7 +115,7 @@ def _runs(taps: Taps, longest: int) -> np.ndarray:
 
 def _run_axis(view: View, staged: bool) -> int:
     """The axis along which a thread writes one value many times, or -1."""
-    if not view.backward or view.argmax_dtype or view.reads_saved:
+    if not view.backward or view.reduction.argmax_dtype or view.reads_saved:
         return -1
     last = len(view.axes) - 1
     if view.inner * view.dtype.itemsize >= _SECTOR_BYTES:
@@ -122,20 +123,20 @@ def _run_axis(view: View, staged: bool) -> int:
     return last - 1 if last or not staged else last  # neighbouring threads must share sectors
 
 
-def _walks(view: View) -> Strategy:
+def _table_walk(view: View) -> GpuStrategy:
     staged = view.lanes == 1 and view.plane_bytes <= MAX_TILE_BYTES
     run_axis = _run_axis(view, staged)
-    runs = [_runs(taps, RUN if axis == run_axis else 1) for axis, taps in enumerate(view.taps)]
+    runs = [_runs(taps, MAX_RUN if axis == run_axis else 1) for axis, taps in enumerate(view.taps)]
     groups = list(map(len, runs))
     sizes = [max(int(taps.size.max()), 1) for taps in view.taps]
-    along = not view.backward and view.inner == view.taps[-1].step == 1
-    along = along and sizes[-1] * view.dtype.itemsize >= ALONG_BYTES
-    per_load = VECTOR_BYTES // view.dtype.itemsize if along else 1
+    by_vectors = not view.backward and view.inner == view.taps[-1].step == 1
+    by_vectors = by_vectors and sizes[-1] * view.dtype.itemsize >= ROW_VECTOR_BYTES
+    per_load = VECTOR_BYTES // view.dtype.itemsize if by_vectors else 1
     loads = [*sizes[:-1], ceil_div(sizes[-1], per_load)]
     bits, width = _team(view, loads, math.prod(groups), staged)
     mine = [ceil_div(count, 1 << each) for count, each in zip(loads, bits, strict=True)]
-    return Strategy(
-        template("Walks", min(BATCH, 1 << (mine[-1] - 1).bit_length()), along, run_axis),
+    return GpuStrategy(
+        template("TableWalk", min(BATCH, 1 << (mine[-1] - 1).bit_length()), by_vectors, run_axis),
         groups,
         chain=math.prod(mine) * per_load,
         width=width,
@@ -146,8 +147,8 @@ def _walks(view: View) -> Strategy:
 
 
 def _team(view: View, loads: list[int], groups: int, staged: bool) -> tuple[list[int], int]:
-    """How many threads share a window along each axis, as log2, and the width that leaves room."""
-    items, bits = view.planes * groups * view.vectors, [0] * len(loads)
+    """Per axis, log2 of the threads that split a window; and a width that fits them in a block."""
+    tasks, bits = view.planes * groups * view.vectors, [0] * len(loads)
     width = 1 if staged else _width(view.vectors, 32)
     narrow = view.inner * view.dtype.itemsize < _SECTOR_BYTES
     while True:
@@ -159,9 +160,9 @@ def _team(view: View, loads: list[int], groups: int, staged: bool) -> tuple[list
         elif narrow and mine[-1] > 1 and (width << bits[-1]) < 32:  # to coalesce a warp's loads
             wanted, axis = True, len(loads) - 1
         else:
-            wanted = math.prod(mine) > TEAM_TAPS and (items * team < FULL_THREADS or narrow)
+            wanted = math.prod(mine) > TEAM_TAPS and (tasks * team < FULL_THREADS or narrow)
         if wanted and 2 * team * width > MAX_THREADS and not staged:
-            least = 8 if items * team > FULL_THREADS // 8 else 2
+            least = 8 if tasks * team > FULL_THREADS // 8 else 2
             width = _width(view.vectors, max(MAX_THREADS // (2 * team), least))
         if not wanted or 2 * team * width > MAX_THREADS:
             return bits, width

@@ -1,4 +1,7 @@
-"""One pass of a problem, as planes of sources and targets with channels side by side."""
+"""One pass of a problem, with its arrays seen as ``(planes, axes..., inner)``.
+
+The `inner` channels at a position are `vectors` vectors of `lanes` elements.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,6 @@ class View:
         geometry, channels = axes_of(problem), problem.layout.inner(problem.shape)
         self.dtype, self.backward = problem.dtype, pass_ is Pass.BACKWARD
         self.reduction = reduction_for(problem.params, pass_)
-        self.argmax_dtype = self.reduction.argmax_dtype
         self.planes = problem.outer(channels) * geometry.leading
         self.inner = channels * geometry.trailing
         self.lanes = math.gcd(self.inner, VECTOR_BYTES // problem.dtype.itemsize) if aligned else 1
@@ -52,8 +54,8 @@ class View:
     def element_bytes(self) -> tuple[int, int]:
         """What the arrays together hold for one source, and for one target."""
         data = self.dtype.itemsize * (1 + self.reads_saved)
-        key = {None: 0, "uint8": 1, "int32": 4}[self.argmax_dtype]
-        return (data + key, data) if self.backward else (data, data + key)
+        code = {None: 0, "uint8": 1, "int32": 4}[self.reduction.argmax_dtype]
+        return (data + code, data) if self.backward else (data, data + code)
 
     @property
     def plane_bytes(self) -> int:

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from mxpool.backends import cuda as device
-from mxpool.ops.pooling.cuda import recipe
+from mxpool.backends import cuda
+from mxpool.ops.pooling.cuda.source import templates
 
 HERE = Path(__file__).parent
 _NAMES = itertools.count()
@@ -18,8 +18,8 @@ _FLAGS = ("-shared", "-fPIC", "-pipe")
 _CXX = ("g++", "-std=c++17", "-mf16c", "-fno-strict-aliasing", "-Wno-unknown-pragmas", *_FLAGS)
 _CXX += ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
 _CALLER = """
-template <class Job> void call(void (*kernel)(Arrays, Job), void** arguments) {
-  kernel(*static_cast<Arrays*>(arguments[0]), *static_cast<Job*>(arguments[1]));
+template <class Args> void call(void (*kernel)(Arrays, Args), void** arguments) {
+  kernel(*static_cast<Arrays*>(arguments[0]), *static_cast<Args*>(arguments[1]));
 }
 """
 
@@ -45,18 +45,18 @@ def counter(name, kind=ctypes.c_int):
     return kind.in_dll(driver(), name).value
 
 
-class HostGpu(device.Gpu):
+class HostGpu(cuda.Gpu):
     def __init__(self, number):
         super().__init__(number, driver()._name)
 
     def compile(self, source):
-        return compiled(source.removeprefix(recipe.templates()))
+        return compiled(source.removeprefix(templates()))
 
 
 @cache
 def compiled(specialisation):
-    entry = f'extern "C" void entry(void** arguments) {{ call({device.KERNEL}, arguments); }}'
-    source = recipe.templates(HERE / "device.h") + specialisation + _CALLER + entry
+    entry = f'extern "C" void entry(void** arguments) {{ call({cuda.KERNEL}, arguments); }}'
+    source = templates(HERE / "device.h") + specialisation + _CALLER + entry
     driver()
     library = ctypes.CDLL(
         _build(*_CXX, "-Wl,-Bsymbolic", "-fno-gnu-unique", "-xc++", "-", source=source)
@@ -64,5 +64,5 @@ def compiled(specialisation):
     return SimpleNamespace(ptr=ctypes.cast(library.entry, ctypes.c_void_p).value)
 
 
-#: Takes the place of `device.gpu`.
+#: Takes the place of `cuda.gpu`.
 gpu = cache(HostGpu)

@@ -1,4 +1,4 @@
-// Takes the place of device.cuh, so that the kernels' source compiles for the host.
+// Takes the location of device.cuh, so that the kernels' source compiles for the host.
 // driver.c runs a block's threads as coroutines, which take turns from one barrier to the next.
 
 #define FORCE_INLINE inline
@@ -47,11 +47,11 @@ inline unsigned short float_to_half(float value) {
   return __builtin_ia32_vcvtps2ph((float __attribute__((vector_size(16)))){value}, 0)[0];
 }
 
-inline void fetch(void* to, const void* from) {
+inline void copy_async(void* to, const void* from) {
   struct alignas(16) Vector {
     char bytes[16];
   };
   *static_cast<Vector*>(to) = *static_cast<const Vector*>(from);
 }
-inline void finish_fetching() { __syncthreads(); }
+inline void wait_for_copies() { __syncthreads(); }
 inline char* dynamic_shared_memory() { return thread.shared; }

@@ -1,9 +1,10 @@
-// All that only a GPU has. The tests replace this file to run the others on the host.
+// Everything that needs a GPU to compile. The tests replace this file to run the others on the
+// host.
 
 #define FORCE_INLINE __device__ __forceinline__
 #define KERNEL extern "C" __global__ __launch_bounds__(kMaxThreads)
 
-// float, with its subnormal values. CuPy compiles with -ftz=true, which leaves only PTX alone.
+// A float that keeps subnormals. CuPy's -ftz=true flushes them in C++, but not in inline PTX.
 struct Float {
   float value;
 
@@ -53,7 +54,7 @@ FORCE_INLINE Float sqrt(Float a) {
   return a;
 }
 
-// Within one unit in the last place, and exact for a power of 2.
+// Within one unit in the last location, and exact for a power of 2.
 FORCE_INLINE float reciprocal(float a) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(a) : "f"(a));
   return a;
@@ -79,8 +80,8 @@ FORCE_INLINE unsigned short float_to_half(float value) {
   return bits;
 }
 
-// Copies 16 aligned bytes to shared memory. They are there after `finish_fetching`.
-FORCE_INLINE void fetch(void* to, const void* from) {
+// Copies 16 aligned bytes to shared memory. They are there after `wait_for_copies`.
+FORCE_INLINE void copy_async(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
   const unsigned shared = __cvta_generic_to_shared(to);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(from));
@@ -89,7 +90,7 @@ FORCE_INLINE void fetch(void* to, const void* from) {
 #endif
 }
 
-FORCE_INLINE void finish_fetching() {
+FORCE_INLINE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif

@@ -1,4 +1,4 @@
-// The stored types, and packs of them that move with one instruction.
+// The dtypes, vectors of them that move with one instruction, and arithmetic.
 
 template <bool kFirst, class First, class Second>
 struct Choice {
@@ -9,12 +9,12 @@ struct Choice<false, First, Second> {
   using Type = Second;
 };
 template <bool kFirst, class First, class Second>
-using Either = typename Choice<kFirst, First, Second>::Type;
+using Conditional = typename Choice<kFirst, First, Second>::Type;
 
 template <int kBytes>
-using Bits =
-    Either<kBytes == 1, unsigned char,
-           Either<kBytes == 2, unsigned short, Either<kBytes == 4, unsigned, unsigned long long>>>;
+using Bits = Conditional<kBytes == 1, unsigned char,
+                         Conditional<kBytes == 2, unsigned short,
+                                     Conditional<kBytes == 4, unsigned, unsigned long long>>>;
 
 template <class To, class From>
 FORCE_INLINE To bit_cast(From from) {
@@ -23,11 +23,11 @@ FORCE_INLINE To bit_cast(From from) {
   return to;
 }
 
-// A dtype is stored as Word. kBottom is below every other value, and kLowest is the lowest finite.
+// A dtype is stored as Word. No value is below kMaxIdentity, and no finite one below kLowest.
 
 struct float16 {
   using Word = unsigned short;
-  static constexpr Word kBottom = 0xFC00, kLowest = 0xFBFF;
+  static constexpr Word kMaxIdentity = 0xFC00, kLowest = 0xFBFF;
   template <class Unsigned>
   static FORCE_INLINE Float decode(Unsigned bits) {
     return half_to_float(bits);
@@ -40,7 +40,7 @@ struct float16 {
 
 struct bfloat16 {
   using Word = unsigned short;
-  static constexpr Word kBottom = 0xFF80, kLowest = 0xFF7F;
+  static constexpr Word kMaxIdentity = 0xFF80, kLowest = 0xFF7F;
   static FORCE_INLINE Float decode(Word bits) { return bit_cast<Float>(unsigned(bits) << 16); }
   template <class Number>
   static FORCE_INLINE Word encode(Number value) {
@@ -52,7 +52,7 @@ struct bfloat16 {
 template <class Real, Bits<sizeof(Real)> kMinusInfinity>
 struct Ieee {
   using Word = Bits<sizeof(Real)>;
-  static constexpr Word kBottom = kMinusInfinity, kLowest = kMinusInfinity - 1;
+  static constexpr Word kMaxIdentity = kMinusInfinity, kLowest = kMinusInfinity - 1;
   static FORCE_INLINE Real decode(Word bits) { return bit_cast<Real>(bits); }
   template <class Number>
   static FORCE_INLINE Word encode(Number value) {
@@ -66,7 +66,7 @@ using float64 = Ieee<double, 0xFFF0000000000000u>;
 template <class Type, int kMin, int kMax>
 struct Integer {
   using Word = Bits<sizeof(Type)>;
-  static constexpr Word kBottom = Word(kMin), kLowest = kBottom;
+  static constexpr Word kMaxIdentity = Word(kMin), kLowest = kMaxIdentity;
   static FORCE_INLINE int decode(Word bits) { return Type(bits); }
   static FORCE_INLINE Word encode(double value) {
     return min(max(__double2int_rn(value), kMin), kMax);
@@ -79,44 +79,45 @@ using int8 = Integer<signed char, -128, 127>;
 using uint8 = Integer<unsigned char, 0, 255>;
 using int32 = Integer<int, -2147483647 - 1, 2147483647>;
 
-// Narrow lanes stay packed in whole registers until they are used.
+// kLanes consecutive elements. Narrow ones share a register until they are used.
 template <class Word, int kLanes>
-struct Pack {
+struct Vector {
   static constexpr int kBytes = sizeof(Word) * kLanes;
   using Register = Bits<(sizeof(Word) > 4 ? 8 : 4)>;
-  static constexpr int kShared = sizeof(Register) / sizeof(Word);  // lanes to a register
-  static constexpr int kRegisters = (kLanes + kShared - 1) / kShared;
+  static constexpr int kPerRegister = sizeof(Register) / sizeof(Word);
+  static constexpr int kRegisters = (kLanes + kPerRegister - 1) / kPerRegister;
 
   struct alignas(kBytes < 16 ? kBytes : 16) Stored {
-    Either<(kBytes < 4), Bits<kBytes>, Register> parts[kRegisters];
+    Conditional<(kBytes < 4), Bits<kBytes>, Register> parts[kRegisters];
   };
 
   Register registers[kRegisters];
 
-  // A lone lane keeps its register, or the compiler spends instructions on pairing such lanes up.
-  FORCE_INLINE Either<kLanes == 1, Register, Word> operator[](int lane) const {
-    return registers[lane / kShared] >> 8 * sizeof(Word) * (lane % kShared);
+  // A one-lane vector gives its whole register: given narrow values, the compiler would spend
+  // instructions on packing them in pairs.
+  FORCE_INLINE Conditional<kLanes == 1, Register, Word> operator[](int lane) const {
+    return registers[lane / kPerRegister] >> 8 * sizeof(Word) * (lane % kPerRegister);
   }
 
   template <class Function>
-  static FORCE_INLINE Pack of(Function lane_value) {
-    Pack pack{};
+  static FORCE_INLINE Vector of(Function lane_value) {
+    Vector vector{};
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
       const Register value = Word(lane_value(lane));
-      pack.registers[lane / kShared] |= value << 8 * sizeof(Word) * (lane % kShared);
+      vector.registers[lane / kPerRegister] |= value << 8 * sizeof(Word) * (lane % kPerRegister);
     }
-    return pack;
+    return vector;
   }
 
-  static FORCE_INLINE Pack load(const Word* from, bool present = true, Word otherwise = 0) {
-    Pack pack = of([&](int) { return otherwise; });
+  static FORCE_INLINE Vector load(const Word* from, bool present = true, Word otherwise = 0) {
+    Vector vector = of([&](int) { return otherwise; });
     if (present) {
       const Stored stored = *reinterpret_cast<const Stored*>(from);
 #pragma unroll
-      for (int n = 0; n < kRegisters; ++n) pack.registers[n] = stored.parts[n];
+      for (int n = 0; n < kRegisters; ++n) vector.registers[n] = stored.parts[n];
     }
-    return pack;
+    return vector;
   }
 
   FORCE_INLINE void store(Word* to) const {
@@ -134,7 +135,7 @@ FORCE_INLINE Number max_or_nan(Number a, Number b) {
 
 FORCE_INLINE double reciprocal(double a) { return 1 / a; }
 
-// a / b, without the subroutine that a division is. The correction makes 49 / 49 exactly 1.
+// a / b by a reciprocal, since div.rn calls a subroutine. The correction makes 49 / 49 exactly 1.
 template <class Dtype>
 FORCE_INLINE Float quotient(Float a, float b) {
   const Float inverse = reciprocal(b), estimate = a * inverse;

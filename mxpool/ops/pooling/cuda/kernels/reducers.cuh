@@ -3,41 +3,41 @@
 //   state = term(source, target) for each source, combined by extend or merge
 //   result = finish(state, target)
 //
-// A source that lies outside the data has the value kAbsent, and must leave a state as it is.
+// A source that lies outside the data has the value kPadding, and must leave a state as it is.
 
-// What a source or a target holds.
+// One lane of a source or of a target.
 template <class Number>
-struct Point {
+struct Element {
   Number value;  // of a source
   Number saved;  // y at a source, and x at a target
   int argmax;
-  // Names an input within its windows. An output has the key of its first tap in the data.
-  int key;
-  Either<sizeof(Number) == 4, float, double> divisor;  // of an output
+  // An input's argmax code (see geometry.py). An output has that of its first tap in the data.
+  int code;
+  Conditional<sizeof(Number) == 4, float, double> divisor;  // of an output
   bool has_taps;
 };
 
-// Where an array lies, if a reducer uses it.
+// Whether an array has an element per source or per target, if a reducer reads it.
 enum Side { kNowhere, kSources, kTargets };
 
-// y = sum(x), and dx = sum(dy). Other reducers hide the members that differ.
+// y = sum(x), and dx = sum(dy). The other reducers derive from it, and redefine what differs.
 template <class Dtype, class Number>
 struct Sum {
-  using At = const Point<Number>&;
+  using At = const Element<Number>&;
   struct State {
     Number value;
-    int key;
+    int code;
   };
 
-  static constexpr typename Dtype::Word kAbsent = 0;
+  static constexpr typename Dtype::Word kPadding = 0;
   static constexpr Side kReadsArgmax = kNowhere;
   static constexpr bool kWritesArgmax = false, kReadsSaved = false;
 
   static FORCE_INLINE State identity() { return {Number(0)}; }
   static FORCE_INLINE State term(At source, At) { return {source.value}; }
-  // With terms that all come later in row-major order.
+  // Combines with a state whose terms all come later in row-major order.
   static FORCE_INLINE State extend(State state, State later) { return {state.value + later.value}; }
-  // With terms in any order.
+  // Combines two states whose terms are in any order.
   static FORCE_INLINE State merge(State state, State other) { return extend(state, other); }
   static FORCE_INLINE State finish(State state, At) { return state; }
 };
@@ -69,9 +69,9 @@ struct AverageGradient : Sum<Dtype, Number> {
 template <class Dtype, class Number>
 struct Max : Sum<Dtype, Number> {
   INHERIT(Sum<Dtype, Number>);
-  static constexpr typename Dtype::Word kAbsent = Dtype::kBottom;
+  static constexpr typename Dtype::Word kPadding = Dtype::kMaxIdentity;
 
-  static FORCE_INLINE State identity() { return {Number(Dtype::decode(kAbsent))}; }
+  static FORCE_INLINE State identity() { return {Number(Dtype::decode(kPadding))}; }
   static FORCE_INLINE State extend(State state, State later) {
     return {max_or_nan(state.value, later.value)};
   }
@@ -81,7 +81,7 @@ struct Max : Sum<Dtype, Number> {
   }
 };
 
-// As Max, and argmax = the key of the first x that equals y, or -1 if there is no x.
+// As Max, and argmax = the code of the first x that equals y, or -1 if there is no x.
 template <class Dtype, class Number>
 struct ArgMax : Max<Dtype, Number> {
   INHERIT(Max<Dtype, Number>);
@@ -89,27 +89,27 @@ struct ArgMax : Max<Dtype, Number> {
 
   static FORCE_INLINE bool beats(Number a, Number b) { return (b == b) & !(a <= b); }
 
-  static FORCE_INLINE State term(At source, At) { return {source.value, source.key}; }
+  static FORCE_INLINE State term(At source, At) { return {source.value, source.code}; }
   static FORCE_INLINE State extend(State state, State later) {
     return beats(later.value, state.value) ? later : state;
   }
   static FORCE_INLINE State merge(State state, State other) {
-    return other.key < state.key ? extend(other, state) : extend(state, other);
+    return other.code < state.code ? extend(other, state) : extend(state, other);
   }
-  // If the maximum is kAbsent, every tap ties with the padding, and the first in the data wins.
+  // If the maximum is kPadding, every tap ties with the padding, and the first in the data wins.
   static FORCE_INLINE State finish(State state, At target) {
-    const int key = state.value == Base::identity().value ? target.key : state.key;
-    return {Base::finish(state, target).value, target.has_taps ? key : -1};
+    const int code = state.value == Base::identity().value ? target.code : state.code;
+    return {Base::finish(state, target).value, target.has_taps ? code : -1};
   }
 };
 
-// dx = sum(dy of the windows whose argmax is this input's key)
+// dx = sum(dy of the windows whose argmax is this input's code)
 template <class Dtype, class Number>
 struct MaxGradient : Sum<Dtype, Number> {
   INHERIT(Sum<Dtype, Number>);
   static constexpr Side kReadsArgmax = kSources;
   static FORCE_INLINE State term(At source, At target) {
-    return {source.argmax == target.key ? source.value : Number(0)};
+    return {source.argmax == target.code ? source.value : Number(0)};
   }
 };
 
@@ -119,7 +119,7 @@ struct MaxTangent : Sum<Dtype, Number> {
   INHERIT(Sum<Dtype, Number>);
   static constexpr Side kReadsArgmax = kTargets;
   static FORCE_INLINE State term(At source, At target) {
-    return {source.key == target.argmax ? source.value : Number(0)};
+    return {source.code == target.argmax ? source.value : Number(0)};
   }
 };
 

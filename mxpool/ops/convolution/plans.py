@@ -1,4 +1,4 @@
-"""The routines of a convolution and the stages fused with it."""
+"""The routines of a convolution and its fused epilogue."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mxpool.core.routine import NOTHING, Array, Pass, Routine, Space
 from mxpool.core.settings import preference
 from mxpool.jit.sweep import Matrix
 from mxpool.ops.elementwise.sums import sum_rows
-from mxpool.ops.norm.epilogue import Stages
+from mxpool.ops.norm.epilogue import Epilogue
 from mxpool.ops.norm.params import EpilogueParams
 
 from . import pointwise
@@ -30,13 +30,13 @@ def _method(params: ConvolutionParams, data: Shape, dtype: DType) -> type[Direct
 
 
 class ConvolutionPlan(Plan):
-    """Where the routine has `convolved`, the stages run apart, so that a gradient can read it."""
+    """The epilogue runs as separate steps if the gradient reads its input, `convolved`."""
 
     has_train_mode = True
 
     def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         self._bias = None if params.no_bias else dtype
-        self.epilogue = params if isinstance(params, EpilogueParams) else EpilogueParams()
+        self.fused = params if isinstance(params, EpilogueParams) else EpilogueParams()
         *positions, filters = params.output_shape(data)
         self.matrix = Matrix(math.prod(positions), filters, dtype)
         self._problem = params, data, dtype
@@ -46,41 +46,37 @@ class ConvolutionPlan(Plan):
         return _method(*self._problem)(*self._problem)
 
     def forward(self, routine: Routine) -> None:
-        stages = Stages(self.epilogue, self.matrix, routine)
+        epilogue = Epilogue(self.fused, self.matrix, routine)
         if routine.pass_ is Pass.INFER:
-            return self._infer(routine, stages)
-        inputs, convolved = (
-            (routine[name] for name in ("data", "weight", "bias")),
-            routine["convolved"],
-        )
+            return self._infer(routine, epilogue)
+        inputs = (routine[name] for name in ("data", "weight", "bias"))
+        convolved = routine["convolved"]
         if convolved == NOTHING:
             results = (routine["residual"], routine["output"])
-            return self.method.forward_once(routine, self.epilogue, *inputs, *results)
+            return self.method.forward_once(routine, self.fused, *inputs, *results)
         self.method.forward_once(routine, EpilogueParams(), *inputs, NOTHING, convolved)
-        stages.forward(convolved)
+        epilogue.forward(convolved)
 
-    def _infer(self, routine: Routine, stages: Stages) -> None:
+    def _infer(self, routine: Routine, epilogue: Epilogue) -> None:
+        """Packed weights, with any normalization folded in, come from the weight cache."""
         folds = routine["moments"] != NOTHING
-        forward = self.method.forward(DTYPES["float32"] if folds else self._bias, self.epilogue)
-        packed, bias, scales = (
-            routine.allocate(forward.nbytes, Space.CACHE),
-            routine["bias"],
-            NOTHING,
-        )
-        folding = (self.epilogue.eps, self.epilogue.fix_gamma) if folds else ()
+        forward = self.method.forward(DTYPES["float32"] if folds else self._bias, self.fused)
+        packed = routine.allocate(forward.nbytes, Space.CACHE)
+        bias, scales = routine["bias"], NOTHING
+        folding = (self.fused.eps, self.fused.fix_gamma) if folds else ()
         description = repr((self.method.weight_axes, forward.format, folding))
         routine.cache_by(description, "weight", _FOLDED if folds else ())
         with routine.only_for(packed):
             if folds:
                 bias = routine.allocate(4 * self.matrix.channels, Space.CACHE)
-                scales = stages.fold(routine["bias"], bias)
+                scales = epilogue.fold(routine["bias"], bias)
             forward.pack(routine, routine["weight"], scales, packed)
         forward.run(routine, routine["data"], packed, bias, routine["residual"], routine["output"])
-        if self.epilogue.keeps_nan and not forward.keeps_nan:
-            stages.activate(routine["output"])
+        if self.fused.keeps_nan and not forward.keeps_nan:
+            epilogue.activate(routine["output"])
 
     def backward(self, routine: Routine) -> None:
-        dy = self._through_stages(routine, Stages(self.epilogue, self.matrix, routine))
+        dy = self._through_epilogue(routine, Epilogue(self.fused, self.matrix, routine))
         if routine["d_bias"] != NOTHING and routine["moments"] == NOTHING:
             with routine.only_for(routine["d_bias"]):
                 sum_rows(routine, self.matrix, dy, routine["d_bias"])
@@ -89,18 +85,19 @@ class ConvolutionPlan(Plan):
         with routine.only_for(routine["d_data"]):
             self.method.data_gradient(routine, dy, routine["weight"], routine["d_data"])
 
-    def _through_stages(self, routine: Routine, stages: Stages) -> Array:
+    def _through_epilogue(self, routine: Routine, epilogue: Epilogue) -> Array:
         """The gradient of the convolution's own result."""
         if routine["moments"] != NOTHING:
             result = routine.allocate(self.matrix.nbytes)
-            stages.backward(routine["convolved"], result)
-        elif self.epilogue.act_type or self.epilogue.add_residual:
+            epilogue.backward(routine["convolved"], result)
+        elif self.fused.act_type or self.fused.add_residual:
             result = routine["d_residual"]
             if result == NOTHING:
                 result = routine.allocate(self.matrix.nbytes)
-            # The sign of y is that of the input to relu or leaky. With no activation any will do.
+            # relu and leaky need only their input's sign, which y has too. With no activation the
+            # array is not used, so dy stands in.
             seen = (routine[name] for name in ("convolved", "output", "dy"))
-            stages.gate(next(array for array in seen if array != NOTHING), result)
+            epilogue.gate(next(array for array in seen if array != NOTHING), result)
         else:
             result = routine["dy"]
         return result

@@ -11,7 +11,7 @@ _LAST, _GLOBAL = {"layout": "NHWC"}, {"global_pool": True}
 _UNEVEN = {"count_include_pad": False, "pooling_convention": "full"}
 
 #: Each with what its forward pass is there to exercise.
-_LAYERS = {
+_PROBLEMS = {
     "bands": ((1, 2, 120, 111), "float32", "max", _window(3, 2, 1)),
     "bands_1d": ((1, 2, 9001), "float32", "avg", {**_window(4, 3, 2, 1), **_UNEVEN}),
     "bands_3d": ((1, 1, 21, 20, 30), "float16", "max", _window(2, 2, 0, 3)),
@@ -22,9 +22,9 @@ _LAYERS = {
     "half_vectors": ((2, 9, 9, 20), "float16", "avg", {**_window(3, 1, 1), **_LAST, **_UNEVEN}),
     "byte_vectors": ((2, 9, 9, 32), "int8", "max", {**_window(2, 2), **_LAST, "return_indices": 1}),
     "odd_channels": ((1, 6, 300, 131), "float32", "avg", {**_window(2, 2), **_LAST}),
-    "staged_along": ((5, 300, 7, 7), "float16", "avg", _GLOBAL),
+    "staged_row_vectors": ((5, 300, 7, 7), "float16", "avg", _GLOBAL),
     "staged_teams": ((2, 3, 60, 60), "float32", "max", {"output_size": 7}),
-    "direct_along": ((1, 3, 150, 151), "float32", "max", _GLOBAL),
+    "direct_row_vectors": ((1, 3, 150, 151), "float32", "max", _GLOBAL),
     "direct_teams": ((1, 2, 200, 90), "float32", "avg", {"output_size": (3, 11)}),
     "vector_teams": ((2, 30, 30, 72), "bfloat16", "max", {"output_size": 2, **_LAST}),
     "vector_runs": ((2, 20, 20, 260), "float32", "avg", {**_GLOBAL, **_LAST}),
@@ -42,7 +42,7 @@ _LAYERS = {
 }
 
 #: Seed 15 gives aligned buffers, NaN and -inf, and an added gradient.
-LAYERS = {
+PROBLEMS = {
     name: Problem(shape, dtype, {**params, "pool_type": pool_type}, seed=15)
-    for name, (shape, dtype, pool_type, params) in _LAYERS.items()
+    for name, (shape, dtype, pool_type, params) in _PROBLEMS.items()
 }

@@ -1,6 +1,12 @@
-// The strategy for small windows that slide. A thread loads a patch of sources into registers, and
-// computes a patch of targets from it. Every loop unrolls, and the compiler then shares what
-// neighbouring targets have in common: each source is decoded once, and each row is reduced once.
+// The strategy for small sliding windows. A thread loads a register block of sources, and computes
+// a group of targets from it. Along one axis, for kernel 3 and stride 2:
+//
+//   sources   0 1 2 3 4      Stencil<2, 5, 4, 0b11100'00111>
+//   target 0  x x x
+//   target 1      x x x
+//
+// Every loop unrolls, so the compiler shares what neighbouring targets have in common: each source
+// is decoded once, and each row is reduced once.
 
 // Along one axis, group g has targets from g * kTargets and sources from g * kAdvance + origin.
 template <int kTargets_, int kSources_, int kAdvance_, unsigned long long kTaps>
@@ -12,16 +18,16 @@ struct Stencil {
 };
 using NoAxis = Stencil<1, 1, 1, 1>;
 
-// The places of one group along one axis.
+// The sources and targets of one group along one axis.
 template <class K, int kAxis, class Taps>
-struct Strip {
-  Place<K> sources[Taps::kSources], targets[Taps::kTargets];
+struct AxisLocations {
+  Location<K> sources[Taps::kSources], targets[Taps::kTargets];
 
-  FORCE_INLINE Strip(const Job& job, const Item& item) {
-    const int group = item.group[kAxis], origin = group * Taps::kAdvance + job.axes[kAxis].origin;
+  FORCE_INLINE AxisLocations(const GpuArguments& args, const Task& task) {
+    const int group = task.group[kAxis], origin = group * Taps::kAdvance + args.axes[kAxis].origin;
 #pragma unroll
     for (int s = 0; s < Taps::kSources; ++s) {
-      sources[s] = Place<K>::template source<kAxis>(job, origin + s);
+      sources[s] = Location<K>::template source<kAxis>(args, origin + s);
     }
 #pragma unroll
     for (int t = 0; t < Taps::kTargets; ++t) {
@@ -30,7 +36,7 @@ struct Strip {
       for (int s = Taps::kSources - 1; s >= 0; --s) {
         if (Taps::gathers(t, s) && sources[s].exists) first = kAxis < K::kRank ? origin + s : 0;
       }
-      targets[t] = Place<K>::template target<kAxis>(job, group * Taps::kTargets + t, first);
+      targets[t] = Location<K>::template target<kAxis>(args, group * Taps::kTargets + t, first);
     }
   }
 };
@@ -56,38 +62,39 @@ FORCE_INLINE void for_each(Function visit) {
 }
 
 template <class A, class B = NoAxis, class C = NoAxis>
-struct Patches {
+struct Unrolled {
   template <class K>
-  static FORCE_INLINE void work(const Tile<K>& tile, const Job& job, const Item& item) {
+  static FORCE_INLINE void run(const TileArrays<K>& tile, const GpuArguments& args,
+                               const Task& task) {
     using Reducer = typename K::Reducer;
-    const Strip<K, 0, A> a(job, item);
-    const Strip<K, 1, B> b(job, item);
-    const Strip<K, 2, C> c(job, item);
+    const AxisLocations<K, 0, A> a(args, task);
+    const AxisLocations<K, 1, B> b(args, task);
+    const AxisLocations<K, 2, C> c(args, task);
 
-    Site<K> sources[A::kSources][B::kSources][C::kSources];
+    Fragment<K> sources[A::kSources][B::kSources][C::kSources];
     for_each<A::kSources, B::kSources, C::kSources>([&](int i, int j, int k) {
-      const auto place =
-          Place<K>::of(item, job.source, job) + a.sources[i] + b.sources[j] + c.sources[k];
-      sources[i][j][k] = Site<K>::source(tile, place);
+      const auto location =
+          Location<K>::start(task, args.source, args) + a.sources[i] + b.sources[j] + c.sources[k];
+      sources[i][j][k] = Fragment<K>::source(tile, location);
     });
 
     for_each<A::kTargets, B::kTargets, C::kTargets>([&](int u, int v, int w) {
-      const auto place =
-          Place<K>::of(item, job.target, job) + a.targets[u] + b.targets[v] + c.targets[w];
-      const Site<K> target = Site<K>::target(tile, place);
+      const auto location =
+          Location<K>::start(task, args.target, args) + a.targets[u] + b.targets[v] + c.targets[w];
+      const Fragment<K> target = Fragment<K>::target(tile, location);
       typename Reducer::State states[K::kLanes];
 #pragma unroll
       for (int lane = 0; lane < K::kLanes; ++lane) {
         states[lane] = fold<Reducer, A>(u, [&](int i) {
           return fold<Reducer, B>(v, [&](int j) {
             return fold<Reducer, C>(w, [&](int k) {
-              return Reducer::term(sources[i][j][k].point(lane), target.point(lane));
+              return Reducer::term(sources[i][j][k].element(lane), target.element(lane));
             });
           });
         });
       }
       target.finish(states);
-      if (place.exists) Site<K>::write(tile, place.offset, states);
+      if (location.exists) Fragment<K>::write(tile, location.offset, states);
     });
   }
 };
