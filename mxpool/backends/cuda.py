@@ -28,12 +28,12 @@ class Gpu:
         self.number, self._driver = number, ctypes.CDLL(driver)
         #: A module is unloaded when its object dies, and queued work may still need it.
         self._kernels: dict[str, Any] = {}
-        device, self._context, self._stream = ctypes.c_int(), c_void_p(), c_void_p()
+        device, self._context, self.stream = ctypes.c_int(), c_void_p(), c_void_p()
         self._check("cuInit", 0)
         self._check("cuDeviceGet", byref(device), number)
         self._check("cuDevicePrimaryCtxRetain", byref(self._context), device)
         # Copies on a stream of their own do not wait for the program's work.
-        self.call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
+        self.call("cuStreamCreate", byref(self.stream), _NON_BLOCKING)
 
     def _check(self, name: str, *arguments: Any) -> None:
         if status := self._driver[name](*arguments):
@@ -50,23 +50,19 @@ class Gpu:
     def _address(self, name: str) -> int:
         return ctypes.cast(self._driver[name], c_void_p).value or 0
 
-    @property
-    def stream(self) -> int:
-        return self._stream.value or 0
-
     def upload(self, data: bytes) -> int:
         """The address of a copy in this GPU's memory, or 0 for no data."""
         address, size = c_void_p(), c_size_t(len(data))
         if data:
             self.call("cuMemAlloc_v2", byref(address), size)
-            self.call("cuMemcpyHtoDAsync_v2", address, data, size, self._stream)
-            self.call("cuStreamSynchronize", self._stream)
+            self.call("cuMemcpyHtoDAsync_v2", address, data, size, self.stream)
+            self.call("cuStreamSynchronize", self.stream)
         return address.value or 0
 
     def download(self, address: int, into: np.ndarray) -> None:
         size = c_size_t(into.nbytes)
-        self.call("cuMemcpyDtoHAsync_v2", into.ctypes, c_void_p(address), size, self._stream)
-        self.call("cuStreamSynchronize", self._stream)
+        self.call("cuMemcpyDtoHAsync_v2", into.ctypes, c_void_p(address), size, self.stream)
+        self.call("cuStreamSynchronize", self.stream)
 
     def release(self, address: int) -> tuple[int, int]:
         """`Launch.release` for what was uploaded. Freeing waits for the kernels that use it."""

@@ -73,23 +73,16 @@ class Direct:
     def _bias(self, dtype: DType | None) -> Handle | None:
         return tensor((self.params.num_filter,), dtype, (1,)) if dtype else None
 
-    def _primitive(
-        self, pass_: str, transposed: bool, *arguments: Any, mode: tuple[int, ...] = ()
-    ) -> Primitive:
+    def _primitive(self, pass_: str, transposed: bool, *arguments: Any, mode: int = 0) -> Primitive:
+        """`mode` is oneDNN's kind of propagation, which only the pass "forward" takes."""
         name, algorithm = "convolution", dnnl.CONVOLUTION_DIRECT
         if transposed:
             name, algorithm = "deconvolution", dnnl.DECONVOLUTION_DIRECT
-        primitive = Primitive(f"{name}_{pass_}", dnnl.engine(), *mode, algorithm, *arguments)
+        kind = (mode, algorithm) if mode else (algorithm,)
+        primitive = Primitive(f"{name}_{pass_}", dnnl.engine(), *kind, *arguments)
         if self._avoids_1x1 and not transposed:
             primitive.avoid("jit_1x1")
         return primitive
-
-    def _forward(
-        self, mode: int, transposed: bool, *tensors: Handle | None, settings: Handle
-    ) -> Primitive:
-        """The tensors are x, the weights, the bias and y."""
-        arguments = (*tensors, *self._window, settings)
-        return self._primitive("forward", transposed, *arguments, mode=(mode,))
 
     def _followed_by(self, epilogue: EpilogueParams) -> Handle:
         settings, post_ops = attributes(), Handle("post_ops", "post_ops_create")
@@ -104,12 +97,9 @@ class Direct:
     def forward(self, bias: DType | None, epilogue: EpilogueParams) -> Forward:
         """With a bias of this dtype, and then the epilogue's residual and activation."""
         tensors = (self._x, self._any_weight, self._bias(bias), self._y)
-        primitive = self._forward(
-            dnnl.FORWARD_INFERENCE,
-            self.params.transposed,
-            *tensors,
-            settings=self._followed_by(epilogue),
-        )
+        arguments = (*tensors, *self._window, self._followed_by(epilogue))
+        mode = dnnl.FORWARD_INFERENCE
+        primitive = self._primitive("forward", self.params.transposed, *arguments, mode=mode)
 
         def pack(routine: Routine, weight: Array, scales: Array, packed: Array) -> None:
             result = (primitive.tensor(dnnl.ARG_WEIGHTS), packed)
@@ -139,13 +129,12 @@ class Direct:
         source, result = (self._y, self._x) if self.params.transposed else (self._x, self._y)
         dims, strides = self._convolution_axes
         weights = tensor(dims, self.dtype)
-        forward = (source, weights, None, result)
-        primitive = self._forward(dnnl.FORWARD_TRAINING, False, *forward, settings=attributes())
+        forward, mode = (source, weights, None, result, *self._window), dnnl.FORWARD_TRAINING
+        primitive = self._primitive("forward", False, *forward, attributes(), mode=mode)
         if name != "forward":
-            tensors = forward if name == "backward_weights" else (source, weights, result)
-            primitive = self._primitive(
-                name, False, *tensors, *self._window, primitive, attributes()
-            )
+            data = (source, weights, result, *self._window)  # which has no bias
+            arguments = data if name == "backward_data" else forward
+            primitive = self._primitive(name, False, *arguments, primitive, attributes())
         return primitive, tensor(dims, self.dtype, strides)
 
     def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:

@@ -23,12 +23,6 @@ from .winograd import method as winograd
 _FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
 
 
-def _method(params: ConvolutionParams, data: Shape, dtype: DType) -> type[Direct]:
-    if preference() != "onednn" and winograd.takes(params, data, dtype):
-        return winograd.Winograd
-    return pointwise.Pointwise if pointwise.takes(params, data, dtype) else Direct
-
-
 class ConvolutionPlan(Plan):
     """The epilogue runs as separate steps if the gradient reads its input, `convolved`."""
 
@@ -43,7 +37,9 @@ class ConvolutionPlan(Plan):
 
     @cached_property
     def method(self) -> Direct:
-        return _method(*self._problem)(*self._problem)
+        if preference() != "onednn" and winograd.takes(*self._problem):
+            return winograd.Winograd(*self._problem)
+        return (pointwise.Pointwise if pointwise.takes(*self._problem) else Direct)(*self._problem)
 
     def forward(self, routine: Routine) -> None:
         epilogue = Epilogue(self.fused, self.matrix, routine)

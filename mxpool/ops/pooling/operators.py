@@ -158,7 +158,7 @@ The rest of the output is 0. An index of -1 is skipped, and the last of equal in
         data = _with_planes_of(
             known.get("output"), filled_in(known["data"], indices), params.layout
         )
-        return {"output": params.output_shape(data, indices), "data": data, "indices": data}
+        return {"output": params.output_shape(data), "data": data, "indices": data}
 
     def plan(self, params: UnpoolParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
         from .plans import UnpoolPlan

@@ -60,10 +60,6 @@ class PoolingParams(Parameters):
     )
 
     def checked(self) -> PoolingParams:
-        self._check_reducer()
-        return self._with_checked_windows()
-
-    def _check_reducer(self) -> None:
         if self.pool_type == "lp" and (self.p_value is None or self.p_value < 1):
             raise self.refuse("p_value", "pool_type='lp' needs an integer of at least 1")
         if self.divisor is not None and self.pool_type != "avg":
@@ -72,6 +68,7 @@ class PoolingParams(Parameters):
             raise self.refuse("divisor", "must be at least 1")
         if self.return_indices and self.pool_type != "max":
             raise self.refuse("return_indices", "only pool_type='max' has indices")
+        return self._with_checked_windows()
 
     def _with_checked_windows(self) -> PoolingParams:
         """These parameters with one entry per kernel axis, and without those that are ignored."""

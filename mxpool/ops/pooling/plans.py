@@ -70,13 +70,11 @@ class CpuPlan(_OneLaunch):
 
     def __str__(self) -> str:
         onednn, reason = self._onednn
-        if onednn and onednn.takes(Pass.BACKWARD):
-            return f"onednn: {reason}"
         if onednn:
-            return (
-                f"onednn: {reason}; the gradient is numba's, because oneDNN's is not "
-                "reproducible where windows overlap"
-            )
+            if not onednn.takes(Pass.BACKWARD):
+                reason += "; the gradient is numba's, because oneDNN's is not reproducible where "
+                reason += "windows overlap"
+            return f"onednn: {reason}"
         inner = max(self.problem.layout.inner(self.problem.shape), 1)
         forward, backward = (
             self._schedule(p).strategy(inner).name for p in (Pass.INFER, Pass.BACKWARD)

@@ -47,7 +47,7 @@ def run(number: int) -> None:
         plan = GpuPlan(problem, number)
         runner, memory = _runner(plan, plan.formats[0]), gpu.upload(x.tobytes() + actual.tobytes())
         try:
-            runner.run([memory], [memory + x.nbytes], stream=gpu.stream)
+            runner.run([memory], [memory + x.nbytes], stream=gpu.stream.value or 0)
             gpu.download(memory + x.nbytes, actual)
         finally:
             gpu.call("cuMemFree_v2", c_void_p(memory))

@@ -30,23 +30,15 @@ class UnpoolParams(Parameters):
         if self.output_size and min(self.output_size) < 1:
             raise self.refuse("output_size", "must be positive")
         if not self.output_size and not self.kernel:
-            raise OperatorError(
-                "output_size is missing, and there is no kernel to work it out from"
-            )
+            raise OperatorError("output_size is missing, and there is no kernel to derive it from")
         return self
 
-    def output_shape(self, shape: Shape, indices: Shape) -> Shape:
-        if len(shape) != len(indices) or any(
-            a != b and UNKNOWN not in (a, b) for a, b in zip(shape, indices, strict=True)
-        ):
-            raise OperatorError(f"indices has shape {indices}, but must match data's {shape}")
+    def output_shape(self, shape: Shape) -> Shape:
         layout = layout_of(shape, self.layout)
         spatial = self.output_size or self._size_before_pooling(layout.spatial(shape))
         if len(spatial) not in (1, layout.rank):
-            raise OperatorError(
-                f"output_size is {spatial}, but must have 1 entry or one per spatial axis "
-                f"({layout.rank})"
-            )
+            rule = f"must have 1 entry or one per spatial axis ({layout.rank})"
+            raise self.refuse("output_size", rule)
         result = layout.with_spatial(shape, spatial * (layout.rank // len(spatial)))
         check_image_sizes(layout, shape, result)
         return result

@@ -1,5 +1,4 @@
-// Everything that needs a GPU to compile. The tests replace this file to run the others on the
-// host.
+// What only CUDA compiles. The tests replace this file to run the others on the host.
 
 #define FORCE_INLINE __device__ __forceinline__
 #define KERNEL extern "C" __global__ __launch_bounds__(kMaxThreads)
@@ -54,7 +53,7 @@ FORCE_INLINE Float sqrt(Float a) {
   return a;
 }
 
-// Within one unit in the last location, and exact for a power of 2.
+// Within one unit in the last place, and exact for a power of 2.
 FORCE_INLINE float reciprocal(float a) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(a) : "f"(a));
   return a;
