@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import mxnet as mx
 
 from .core.operator import Operator
-from .gluon import layers
-from .graph import executors, onnx_export, plotting, runtime
+from .gluon import hand_written
+from .graph import cached_op, executors, onnx_export, plotting
 from .native import loader, planner, registration, workarounds
 from .ops.registry import OPERATORS
 
@@ -112,7 +112,7 @@ PATCHES = (
         partial(mx.base.register_error, "InterruptedError", planner.interruption),
     ),
     # Channels-last graphs
-    _wrap("mxnet.ndarray.CachedOp", lambda _: runtime.CachedOp, _FITTED),
+    _wrap("mxnet.ndarray.CachedOp", lambda _: cached_op.CachedOp, _FITTED),
     _wrap("mxnet.symbol.Symbol.bind", executors.bind, _FITTED),
     _wrap("mxnet.symbol.Symbol.simple_bind", executors.simple_bind, _FITTED),
     _wrap(
@@ -120,19 +120,26 @@ PATCHES = (
         executors.set_monitor_callback,
         "a monitor is promised every layer's output, so its graph is bound again unfused",
     ),
+    _wrap(
+        "mxnet.executor.Executor.reshape",
+        executors.reshape,
+        "it keeps the fused graph, which may be right for the old sizes only",
+    ),
     # Hand-written channels-last layers
-    _wrap("mxnet.gluon.nn.conv_layers._Conv.__init__", layers.mark_layer_weight, _WEIGHT_LAYOUT),
+    _wrap(
+        "mxnet.gluon.nn.conv_layers._Conv.__init__", hand_written.mark_layer_weight, _WEIGHT_LAYOUT
+    ),
     _wrap(
         "mxnet.gluon.contrib.rnn.conv_rnn_cell._BaseConvRNNCell.__init__",
-        layers.mark_cell_weights,
+        hand_written.mark_cell_weights,
         _WEIGHT_LAYOUT,
     ),
-    _wrap("mxnet.gluon.SymbolBlock.__init__", layers.mark_graph_weights, _WEIGHT_LAYOUT),
-    _wrap("mxnet.gluon.Parameter._finish_deferred_init", layers.initialize_parameter, _FANS),
-    _wrap("mxnet.module.Module.init_params", layers.initialize_module, _FANS),
-    _wrap("mxnet.model.FeedForward._init_params", layers.initialize_feed_forward, _FANS),
-    _wrap("mxnet.gluon.nn.Conv1D.__init__", layers.accept_nwc, _NWC),
-    _wrap("mxnet.gluon.nn.Conv1DTranspose.__init__", layers.accept_nwc, _NWC),
+    _wrap("mxnet.gluon.SymbolBlock.__init__", hand_written.mark_graph_weights, _WEIGHT_LAYOUT),
+    _wrap("mxnet.gluon.Parameter._finish_deferred_init", hand_written.initialize_parameter, _FANS),
+    _wrap("mxnet.module.Module.init_params", hand_written.initialize_module, _FANS),
+    _wrap("mxnet.model.FeedForward._init_params", hand_written.initialize_feed_forward, _FANS),
+    _wrap("mxnet.gluon.nn.Conv1D.__init__", hand_written.accept_nwc, _NWC),
+    _wrap("mxnet.gluon.nn.Conv1DTranspose.__init__", hand_written.accept_nwc, _NWC),
     # Tools
     Patch(
         "mxnet.onnx.mx2onnx: converters",

@@ -76,6 +76,15 @@ class Operator(ABC, Generic[P]):
     #: To take over only some of stock's nodes: an attribute, and the values of it that mark them.
     only_where: tuple[str, ...] = ()
     has_cuda_kernels = False
+    #: The first input's dtypes that its CPU kernels take, if not every one.
+    cpu_dtypes: tuple[str, ...] = ()
+    #: If stock's operator can run a channels-last node between transposes where mxpool has no
+    #: kernels: each input that has spatial axes, and the attribute that gives their order. One
+    #: that is not set means the same as ``layout``.
+    fallback_layouts: Mapping[str, str] = {}
+
+    def has_kernels(self, dtype: str, on_gpu: bool) -> bool:
+        return self.has_cuda_kernels if on_gpu else not self.cpu_dtypes or dtype in self.cpu_dtypes
 
     @abstractmethod
     def signature(self, params: P) -> Signature: ...

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from . import layers
+from . import measure
 
 
 def _measure(*options: str) -> Any:
     with tempfile.NamedTemporaryFile() as file:
-        subprocess.run([sys.executable, layers.__file__, file.name, *options], check=True)
+        subprocess.run([sys.executable, measure.__file__, file.name, *options], check=True)
         return pickle.load(file)
 
 
 def demo() -> None:
-    print(f"Batch {layers.BATCH}, float32, times in ms. A first run also compiles the kernels.\n")
+    print(f"Batch {measure.BATCH}, float32, times in ms. A first run also compiles the kernels.\n")
     sys.stdout.flush()
     stock, ours = _measure(), _measure("--mxpool")
     print(f"{'':30}{'forward':^24}{'forward + backward':^24}")

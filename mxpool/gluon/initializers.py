@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection
 from typing import Any
 
@@ -10,25 +9,18 @@ import mxnet as mx
 import numpy as np
 
 from mxpool.graph.ir import Graph
-from mxpool.graph.layout.layers import (
-    CONVOLUTIONS,
-    channels_last_convolution,
-    weight_is_channels_first,
-)
-from mxpool.graph.layout.site import REASON
+from mxpool.graph.layout.builder import is_inserted
+from mxpool.graph.layout.channel_rules import ConvolutionRule
+from mxpool.graph.layout.table import rule_for
 
 
 def channels_last_weights(symbol: Any) -> set[str]:
     """The variables that hold a convolution's or a deconvolution's filters, channels last."""
-    graph, names = Graph.of(symbol), set()
-    for node in graph.nodes:
-        for body in node.subgraphs:
-            text = json.dumps({**body, "attrs": graph.attrs}, ensure_ascii=False)
-            names |= channels_last_weights(mx.sym.load_json(text))
-        if node.op in CONVOLUTIONS:
-            layout, weight = channels_last_convolution(node), node.inputs[1].node
-            is_last = bool(layout and not weight_is_channels_first(node, layout))
-            if weight.op == "transpose" and REASON in weight.attrs:  # by `to_channels_first`
+    names = set()
+    for node in (each for outer in Graph.of(symbol).nodes for each in (outer, *outer.nested())):
+        if isinstance(rule_for(node), ConvolutionRule):
+            is_last, weight = node.is_channels_last("weight"), node.inputs[1].node
+            if is_inserted(weight):  # by `to_channels_first`
                 is_last, weight = not is_last, weight.inputs[0].node
             while weight.op in ("amp_cast", "Cast"):
                 weight = weight.inputs[0].node

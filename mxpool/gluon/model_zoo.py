@@ -6,7 +6,7 @@ from typing import Any
 
 from mxnet.gluon.model_zoo import vision
 
-from .layouts import to_channels_last
+from .models import to_channels_last
 
 
 def get_model(name: str, *, channels_last: bool = False, **kwargs: Any) -> Any:

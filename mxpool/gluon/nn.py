@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .families import (
+from .nn_bases import (
     OutputSize,
     Padding,
     Size,

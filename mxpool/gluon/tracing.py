@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mxnet as mx
@@ -112,28 +112,14 @@ def applied(traced: Trace, block: Any, args: Sequence[Any]) -> list[Any]:
     return list(symbol)
 
 
-@dataclass(frozen=True)
-class _NotingGoal(Goal):
-    """Notes the orders that a rewrite gives the inputs and the outputs."""
-
-    orders: dict[str, list[Order]] = field(default_factory=dict)
-
-    def arrange(
-        self, option: str, names: Sequence[str], axes: Sequence[str]
-    ) -> list[tuple[str, Order]]:
-        arranged = super().arrange(option, names, axes)
-        self.orders[option] = [order for _, order in arranged]
-        return arranged
-
-
 def rewritten(traced: Trace, goals: Sequence[Goal]) -> Trace:
     for goal in goals:
-        noting = _NotingGoal(**vars(goal))
+        symbol, input_orders, output_orders = rewrite(traced.symbol, goal, traced.variables)
         traced = replace(
             traced,
-            symbol=rewrite(traced.symbol, noting, traced.variables),
-            input_orders=_chained(traced.input_orders, noting.orders["input_layout"]),
-            output_orders=_chained(traced.output_orders, noting.orders["output_layout"]),
+            symbol=symbol,
+            input_orders=_chained(traced.input_orders, input_orders),
+            output_orders=_chained(traced.output_orders, output_orders),
         )
     return traced
 

@@ -17,7 +17,7 @@ from .layout.inputs import input_names
 from .layout.options import Goal
 from .layout.report import LayoutReport, report
 from .layout.rewrite import Variables, rewrite
-from .parameters import check_shapes
+from .weight_shapes import check_shapes
 
 
 def destinations(graph: Path, params: Path | None, prefix: str) -> list[Path]:
@@ -67,7 +67,7 @@ def convert(
     symbol = read_graph(graph)
     variables = _variables(symbol, params) if params else Variables()
     paths = destinations(graph, params, prefix)
-    converted = rewrite(symbol, goal, variables)
+    converted = rewrite(symbol, goal, variables).symbol
     summary = report(converted, variables)
     paths[0].parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".mxpool-", dir=paths[0].parent) as folder:

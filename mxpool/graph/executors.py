@@ -1,4 +1,7 @@
-"""What `runtime` does for Gluon, for `bind`, `simple_bind` and so Module."""
+"""Runs the passes for `bind` and `simple_bind`, and so for Module.
+
+Each public function wraps one of stock's methods. `mxpool/patches.py` says which, and why.
+"""
 
 from __future__ import annotations
 
@@ -9,34 +12,32 @@ from typing import Any
 
 import mxnet as mx
 
-from mxpool.core.layout import Shape
-
-from .arrivals import blame_layout
+from .context import Context
 from .ir import Graph
-from .runtime import described, is_channels_last, needs_fitting, specialise
+from .mismatches import blame_layout
+from .pipeline import fit, needs_fitting
 
-#: The shapes and the dtypes of some variables.
-Known = tuple[dict[str, Shape], dict[str, Any]]
 Function = Callable[..., Any]
 
 
-def _known_to_bind(symbol: Any, given: dict[str, Any]) -> Known:
+def _bind_context(symbol: Any, given: dict[str, Any], on_gpu: bool, fuse: bool) -> Context:
     arrays = given["args"]
     if not isinstance(arrays, dict):
         arrays = dict(zip(symbol.list_arguments(), arrays, strict=False))
-    return described({k: v for k, v in arrays.items() if isinstance(v, mx.nd.NDArray)})
+    arrays = {k: v for k, v in arrays.items() if isinstance(v, mx.nd.NDArray)}
+    return Context.of_arrays(on_gpu, arrays, fuse)
 
 
-def _known_to_simple_bind(symbol: Any, given: dict[str, Any]) -> Known:
+def _simple_bind_context(symbol: Any, given: dict[str, Any], on_gpu: bool, fuse: bool) -> Context:
     shapes = {k: v for k, v in given.get("kwargs", {}).items() if isinstance(v, tuple)}
-    if given.get("type_dict") is not None:
-        return shapes, given["type_dict"]
-    attributes = symbol.attr_dict()
-    untyped = (k for k in symbol.list_arguments() if "__dtype__" not in attributes.get(k, ()))
-    return shapes, dict.fromkeys(untyped, "float32")
+    if (dtypes := given.get("type_dict")) is None:
+        attributes = symbol.attr_dict()
+        untyped = (k for k in symbol.list_arguments() if "__dtype__" not in attributes.get(k, ()))
+        dtypes = dict.fromkeys(untyped, "float32")
+    return Context(on_gpu, shapes, dtypes, fuse)
 
 
-def _specialising(stock: Function, known: Callable[..., Known], fuse: bool = True) -> Function:
+def _fitting(stock: Function, context_of: Callable[..., Context], fuse: bool = True) -> Function:
     def bind(self: Any, *args: Any, **kwargs: Any) -> Any:
         graph = Graph.of(self)
         if not needs_fitting(graph):
@@ -44,41 +45,59 @@ def _specialising(stock: Function, known: Callable[..., Known], fuse: bool = Tru
         given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
         groups = (given.get("group2ctx") or {}).values()
         on_gpu = any(getattr(ctx, "device_type", "") == "gpu" for ctx in (given["ctx"], *groups))
-        shapes, dtypes = known(self, given)
-        fitted = specialise(graph, on_gpu, shapes, dtypes, fuse=fuse and not groups)
+        context = context_of(self, given, on_gpu, fuse and not groups)
+        fitted = fit(graph, context)
         try:
             executor = stock(self if fitted is graph else fitted.symbol(like=self), *args, **kwargs)
         except RuntimeError as error:  # simple_bind's, and the base of MXNetError
-            blame_layout(graph, shapes, error)
+            blame_layout(graph, context.shapes, error)
             raise
         executor._symbol = copy.deepcopy(self)
+        executor._fused = context.fuse and fitted is not graph
+        executor._sized = bool(context.sized_variables())
         return executor
 
     return bind
 
 
 def bind(stock: Function) -> Function:
-    return _specialising(stock, _known_to_bind)
+    return _fitting(stock, _bind_context)
 
 
 def simple_bind(stock: Function) -> Function:
-    return _specialising(stock, _known_to_simple_bind)
+    return _fitting(stock, _simple_bind_context)
 
 
-_bind_unfused = _specialising(mx.sym.Symbol.bind, _known_to_bind, fuse=False)
+_bind_unfused = _fitting(mx.sym.Symbol.bind, _bind_context, fuse=False)
+
+
+def _bound_again(executor: Any, bind: Function) -> Any:
+    """Another executor of the user's graph, on the same arrays."""
+    pairs = zip(executor._symbol.list_arguments(), executor.grad_arrays or (), strict=False)
+    gradients = {name: array for name, array in pairs if array is not None}
+    arrays = executor.arg_arrays, gradients or None, executor._grad_req, executor.aux_arrays
+    return bind(executor._symbol, executor._ctx, *arrays, executor._group2ctx)
 
 
 def set_monitor_callback(stock: Function) -> Function:
-    """Quantization, for one, calibrates on what a monitor sees."""
-
     def unfusing(self: Any, *args: Any, **kwargs: Any) -> None:
-        if is_channels_last(Graph.of(self._symbol)):
-            pairs = zip(self._symbol.list_arguments(), self.grad_arrays or (), strict=False)
-            gradients = {name: array for name, array in pairs if array is not None}
-            arrays = self.arg_arrays, gradients or None, self._grad_req, self.aux_arrays
-            plain = _bind_unfused(self._symbol, self._ctx, *arrays, self._group2ctx)
+        if getattr(self, "_fused", False):
+            plain = _bound_again(self, _bind_unfused)
             self.handle, plain.handle = plain.handle, self.handle
             self.outputs, self._output_dict = plain.outputs, None
+            self._fused = self._sized = False
         stock(self, *args, **kwargs)
 
     return unfusing
+
+
+def reshape(stock: Function) -> Function:
+    def refitting(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "_sized", False):
+            resized = stock(_bound_again(self, _bind_unfused), *args, **kwargs)
+            return _bound_again(resized, mx.sym.Symbol.bind)
+        resized = stock(self, *args, **kwargs)
+        resized._fused = getattr(self, "_fused", False)
+        return resized
+
+    return refitting

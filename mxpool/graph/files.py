@@ -81,7 +81,7 @@ def _check_arities(graph: Graph) -> None:
         inputs, outputs[node] = (len(node.inputs), _MAX_COUNT) if node.subgraphs else _arity(node)
         if inputs != len(node.inputs):
             raise GraphError(f"{node} has {len(node.inputs)} inputs, but takes {inputs}")
-    for ref in (*graph.heads, *(ref for node in graph.nodes for ref in node.inputs)):
+    for ref in graph.refs():
         if ref.output >= outputs[ref.node]:
             raise GraphError(f"{ref.node} has no output {ref.output}")
 

@@ -1,121 +1,71 @@
-"""Replaces channels-last operators, and chains of them, by mxpool's fused ones for the CPU."""
+"""The pass that replaces chains of a channels-last graph's nodes by the CPU's fused operators."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 
-from mxpool.core import parsing
-from mxpool.core.layout import LAYOUTS
+from mxpool.core.parameters import visible
+from mxpool.ops.registry import OPERATORS
 
-from .inference import Facts
+from . import patterns
+from .context import Context, Types
 from .ir import Graph, Node, Ref
-from .layout import axes as ax
-from .layout.layers import channels_last_convolution
-
-OPERATORS = (
-    CONVOLUTION := "_contrib_FusedConvolution",
-    BATCH_NORM := "_contrib_FusedBatchNorm",
-    CONCAT := "_contrib_ConcatChannels",
-    MOVE := "_contrib_MoveChannels",
-)
-
-#: Those of oneDNN's convolution, and of the fused operators that compute.
-DTYPES = ("float32", "bfloat16")
-
-_MOVES = {
-    ax.moving_channels(layout, not layout.channels_last): "first"
-    if layout.channels_last
-    else "last"
-    for layout in LAYOUTS.values()
-}
+from .patterns import Candidate, Pattern
 
 
-@dataclass(frozen=True)
-class _Chain:
-    """``act(norm(conv(x)) + residual)``, as far as it has come."""
-
-    op: str
-    attrs: dict[str, object]
-    inputs: list[Ref]
-
-    def then(self, inputs: list[Ref], **attrs: object) -> _Chain:
-        return replace(self, attrs={**self.attrs, **attrs}, inputs=self.inputs + inputs)
-
-    def lacks(self, *stages: str) -> bool:
-        return not self.attrs.keys() & stages
+def may_fuse(graph: Graph) -> bool:
+    """A channels-first graph is left to stock's own fusion, whatever it transposes."""
+    first_stages = {op for pattern in patterns.PATTERNS if pattern.starts for op in pattern.ops}
+    return any(node.op in first_stages for node in graph.nodes) and graph.is_channels_last
 
 
-def _activation(node: Node) -> dict[str, object] | None:
-    kind = node.attrs.get("act_type")
-    if node.op in ("relu", "_npx_relu"):
-        return {"act_type": "relu", "propagate_nan": True}
-    if (node.op, kind) == ("Activation", "relu"):
-        return {"act_type": "relu"}
-    if node.op == "clip" and float(node.attrs["a_min"]) < float(node.attrs["a_max"]):
-        return {"act_type": "clip", "a_min": node.attrs["a_min"], "a_max": node.attrs["a_max"]}
-    if node.op == "LeakyReLU" and kind in (None, "leaky"):
-        slope = node.attrs.get("slope", "0.25")
-        return {"act_type": "leaky", "slope": slope} if float(slope) >= 0 else None
-    return None
-
-
-def _is_last_axis(node: Node, attribute: str, rank: int) -> bool:
-    return rank >= 3 and node.get(attribute, parsing.integer, 1) in (-1, rank - 1)
-
-
-class _Fuser:
-    def __init__(self, graph: Graph, facts: Mapping[Node, Facts], addends: int) -> None:
-        self.facts, self.addends = facts, addends
-        refs = [*graph.heads, *(ref for node in graph.nodes for ref in node.inputs)]
-        self.uses = Counter(ref.node for ref in refs)
-        self.chains: dict[Node, _Chain] = {}
-
-    def rebuild(self, node: Node, new: Callable[[Ref], Ref]) -> Node:
-        inputs, (dtype, rank, has_source) = list(map(new, node.inputs)), self.facts[node]
-        if dtype in DTYPES and (chain := self._chain(node, inputs, rank)):
-            self.chains[node] = chain
-            if len(chain.inputs) > len(inputs) or chain.op == BATCH_NORM:
-                return Node(chain.op, node.name).but(chain.inputs, None, **chain.attrs)
-        if dtype in DTYPES and node.op == "Concat" and _is_last_axis(node, "dim", rank):
-            return node.but(inputs, CONCAT, dim=None)
-        # Stock's transpose can also infer its input's rank and dtype from its output's.
-        if node.op == "transpose" and has_source and (to := _MOVES.get(node.integers("axes"))):
-            return node.but(inputs, MOVE, axes=None, to=to)
-        return node.but(inputs)
-
-    def _open(self, ref: Ref, *later_stages: str) -> _Chain | None:
-        """The chain that gives `ref`, if nothing else reads that and a stage may still follow."""
-        chain = self.chains.get(ref.node)
-        return chain if chain and self.uses[ref.node] == 1 and chain.lacks(*later_stages) else None
-
-    def _chain(self, node: Node, inputs: list[Ref], rank: int) -> _Chain | None:
-        """The chain that ends in this node."""
-        if node.op == "Convolution" and channels_last_convolution(node):
-            return _Chain(CONVOLUTION, dict(node.attrs), inputs)
-        if node.op == "BatchNorm":
-            if node.flag("output_mean_var") or not _is_last_axis(node, "axis", rank):
-                return None
-            names = ("eps", "momentum", "fix_gamma", "use_global_stats")
-            attrs: dict[str, object] = {name: node.attrs.get(name) for name in names}
-            chain = self._open(node.inputs[0], "batch_norm", "add_residual", "act_type")
-            if chain and chain.op == CONVOLUTION:
-                return chain.then(inputs[1:], batch_norm=True, **attrs)
-            return _Chain(BATCH_NORM, attrs, inputs)
-        if node.op == "elemwise_add":
-            for slot in range(self.addends):
-                if chain := self._open(node.inputs[slot], "add_residual", "act_type"):
-                    return chain.then([inputs[1 - slot]], add_residual=True)
-        if (stage := _activation(node)) and (chain := self._open(node.inputs[0], "act_type")):
-            return chain.then([], **stage)
-        return None
-
-
-def fuse(graph: Graph, facts: Mapping[Node, Facts]) -> Graph:
+def fuse(graph: Graph, context: Context) -> Graph:
     """The same computation, with the same variables in the same order and the same outputs."""
-    fused = graph.rebuilt(_Fuser(graph, facts, addends=2).rebuild)
+    if context.on_gpu or not context.fuse or os.environ.get("MXPOOL_FUSION") == "0":
+        return graph
+    fused = _fused(graph, context.types(graph), any_slot=True)
     if fused.variables == graph.variables:
         return fused
-    # A residual is a fused node's last input, so taking in a sum's second term can reorder them.
-    return graph.rebuilt(_Fuser(graph, facts, addends=1).rebuild)
+    # A chain's inputs come first in its fused node. If it was not a stage's first input, that can
+    # change the order of the variables, in which MXNet's callers pass their arrays.
+    return _fused(graph, context.types(graph), any_slot=False)
+
+
+def _fused(graph: Graph, types: Types, any_slot: bool) -> Graph:
+    uses = Counter(ref.node for ref in graph.refs())
+    #: For each node that ends a chain: its stage, and the fused node that computes it.
+    chains: dict[Node, tuple[str, Node]] = {}
+    rows: dict[str, list[Pattern]] = {}
+    for pattern in patterns.PATTERNS:
+        for op in pattern.ops:
+            rows.setdefault(op, []).append(pattern)
+
+    def joined(pattern: Pattern, node: Node, inputs: list[Ref]) -> Node | None:
+        """The fused node, with this node's inputs but not yet its attributes."""
+        if pattern.starts:
+            if not OPERATORS[pattern.starts].has_kernels(types[Ref(node)].dtype, on_gpu=False):
+                return None
+            return node.replace(inputs, pattern.starts, **dict.fromkeys(visible(node.attrs)))
+        for slot in pattern.slots:
+            source = node.inputs[slot].node
+            if source in chains and uses[source] == 1 and (any_slot or slot == 0):
+                stage, chain = chains[source]
+                if stage in pattern.after:
+                    others = inputs[:slot] + inputs[slot + 1 :]
+                    return Node(chain.op, node.name, chain.attrs, chain.inputs + others)
+        return None
+
+    def rebuild(node: Node, inputs: list[Ref]) -> Node | None:
+        for pattern in rows.get(node.op, ()):
+            if not (fused := joined(pattern, node, inputs)):
+                continue
+            operands = [types[ref] for ref in node.inputs]
+            if pattern.when(Candidate(node, operands, types[Ref(node)], node in types.anchored)):
+                kept = {name: node.attrs.get(name) for name in pattern.keeps}
+                fused = fused.replace(fused.inputs, None, **kept, **pattern.sets or {})
+                chains[node] = pattern.stage, fused
+                return fused if pattern.alone else None
+        return None
+
+    return graph.rebuilt(rebuild)

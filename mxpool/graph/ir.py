@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import mxnet as mx
 
 from mxpool.core import parsing
+from mxpool.core.layout import LAYOUTS, Layout
+from mxpool.core.operator import Operator
+from mxpool.ops.registry import operator_for
 
 from .errors import REFUSALS, GraphError, cause_of
 
@@ -39,6 +42,33 @@ class Node:
     def is_variable(self) -> bool:
         return self.op == "null"
 
+    @property
+    def operator(self) -> Operator[Any] | None:
+        """Its definition, if mxpool runs it."""
+        return operator_for(self.op, self.attrs)
+
+    @property
+    def fallback_layout(self) -> Layout | None:
+        """Its layout, if it is channels-last and stock needs it restated, as a convolution does."""
+        operator = self.operator
+        if operator and operator.fallback_layouts and self.is_channels_last():
+            return LAYOUTS[self.attrs["layout"]]
+        return None
+
+    def is_channels_last(self, input_name: str = "data") -> bool:
+        """Whether it is mxpool's, and takes this input with its channels last."""
+        if not (operator := self.operator):
+            return False
+        own = self.attrs.get(operator.fallback_layouts.get(input_name, "layout"))
+        order = self.attrs.get("layout", "") if parsing.is_none(own) else str(own)
+        return order.endswith(("C", "I"))  # as in NHWC, and in a weight's OHWI
+
+    def nested(self) -> Iterator[Node]:
+        """The nodes of its bodies, and of theirs."""
+        for body in self.subgraphs:
+            for node in Graph.of_saved(body).nodes:
+                yield from (node, *node.nested())
+
     def __str__(self) -> str:
         return f"{'input' if self.is_variable else self.op} {self.name!r}"
 
@@ -61,10 +91,10 @@ class Node:
     def entries(self, name: str) -> list[str]:
         return self.get(name, parsing.entries, list[str]())
 
-    def but(self, inputs: Iterable[Ref], op: str | None = None, **changes: object) -> Node:
+    def replace(self, inputs: Iterable[Ref], op: str | None = None, **changes: object) -> Node:
         """A copy on other inputs, with some attributes set, or removed where they are None."""
         attrs = {k: str(v) for k, v in {**self.attrs, **changes}.items() if v is not None}
-        return replace(self, op=op or self.op, attrs=attrs, inputs=list(inputs))
+        return Node(op or self.op, self.name, attrs, list(inputs), self.subgraphs)
 
 
 def apply(op: str, name: str, *inputs: Ref, **attrs: object) -> Ref:
@@ -73,7 +103,7 @@ def apply(op: str, name: str, *inputs: Ref, **attrs: object) -> Ref:
     scope: dict[str, str] = {
         k: v for k, v in source.items() if k in ("__ctx_group__", "__subgraph_name__")
     }
-    return Ref(Node(op, name, scope).but(inputs, None, **attrs))
+    return Ref(Node(op, name, scope).replace(inputs, None, **attrs))
 
 
 def copied(name: str, ref: Ref) -> Ref:
@@ -124,6 +154,28 @@ class Graph:
     def variables(self) -> list[Node]:
         return [node for node in self.nodes if node.is_variable]
 
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether it takes a channels-last image, or computes on one with mxpool's operators."""
+        declared = (LAYOUTS.get(node.attrs.get("__layout__", "")) for node in self.variables)
+        takes = (layout and layout.channels_last for layout in declared)
+        return any(takes) or any(node.is_channels_last() for node in self.nodes)
+
+    def refs(self) -> list[Ref]:
+        """Each use of a tensor, as the graph's output or as a node's input."""
+        return [*self.heads, *(ref for node in self.nodes for ref in node.inputs)]
+
+    def bodies(self, node: Node) -> list[Graph]:
+        return [Graph.of_saved({**body, "attrs": self.attrs}) for body in node.subgraphs]
+
+    def downstream(self, sources: Iterable[Node]) -> set[Node]:
+        """These nodes, and all that depend on them."""
+        found = set(sources)
+        for node in self.nodes:
+            if any(ref.node in found for ref in node.inputs):
+                found.add(node)
+        return found
+
     def readers(self) -> dict[Node, list[tuple[Node, int]]]:
         """For each node, the nodes that read any output of it, and as which of their inputs."""
         readers = defaultdict(list)
@@ -132,24 +184,25 @@ class Graph:
                 readers[ref.node].append((node, slot))
         return readers
 
-    def rebuilt(
-        self,
-        rebuild: Callable[[Node, Callable[[Ref], Ref]], Node | list[Ref]],
-        redeclare: Callable[[Node], Node] = lambda variable: variable,
-    ) -> Graph:
-        """With each operator replaced by `rebuild(node, new)`, where `new` translates a Ref.
+    def rebuilt(self, rebuild: Callable[[Node, list[Ref]], Node | list[Ref] | None]) -> Graph:
+        """With each node replaced by `rebuild(node, its new inputs)`; itself, if none changes.
 
-        That gives a node, or else what stands for each of the operator's outputs.
+        That gives a node, or what stands for each of the node's outputs, or None to keep it.
         """
         made: dict[Node, Node | list[Ref]] = {}
 
         def new(ref: Ref) -> Ref:
-            now = made[ref.node]
-            return now[ref.output] if isinstance(now, list) else ref._replace(node=now)
+            if (now := made.get(ref.node)) is None:
+                return ref
+            return now[ref.output] if isinstance(now, list) else Ref(now, ref.output, ref.version)
 
         for node in self.nodes:
-            made[node] = redeclare(node) if node.is_variable else rebuild(node, new)
-        return Graph(map(new, self.heads), self.attrs)
+            inputs = list(map(new, node.inputs))
+            if now := rebuild(node, inputs):
+                made[node] = now
+            elif inputs != node.inputs:
+                made[node] = node.replace(inputs)
+        return Graph(map(new, self.heads), self.attrs) if made else self
 
     def json(self) -> str:
         numbers = {node: number for number, node in enumerate(self.nodes)}

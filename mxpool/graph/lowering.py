@@ -1,67 +1,100 @@
-"""Restates channels-last layers in the terms of stock's, where mxpool's cannot run."""
+"""Passes that put transposes around the nodes that a device cannot run as they are."""
 
 from __future__ import annotations
 
-from mxpool.core import parsing
+from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Layout
+from mxpool.core.parameters import visible
 
-from .ir import Node, Ref, apply
+from .context import Context
+from .ir import Graph, Node, Ref, apply
 from .layout.axes import inverse, moving_channels
-from .layout.layers import weight_is_channels_first
+from .layout.channel_rules import BatchNormRule
+from .layout.table import rule_for
 
 
 def _moved(ref: Ref, name: str, rank: int, last: bool) -> Ref:
     return apply("transpose", name, ref, axes=moving_channels(Layout(rank, not last), last))
 
 
-def channels_first(node: Node, inputs: list[Ref], layout: Layout) -> Node:
-    """Between two transposes. Stock can run that on any device, in any of its dtypes."""
-    data, weight, *bias = inputs
-    data = _moved(data, f"{node.name}_data", layout.rank, last=False)
-    if not weight_is_channels_first(node, layout):
-        weight = _moved(weight, f"{node.name}_kernel", layout.rank, last=False)
-    inner = node.but([data, weight, *bias], layout=Layout(layout.rank), weight_layout=None)
-    inner.name += "_channels_first"
-    return _moved(Ref(inner), node.name, layout.rank, last=True).node
+def _in_layout(node: Node, inputs: list[Ref], layout: Layout) -> Node:
+    """The node in stock's terms, in which `layout` is that of every input with spatial axes."""
+    assert node.operator
+    attributes, arranged = node.operator.fallback_layouts, list(inputs)
+    for slot, name in enumerate(node.operator.inputs):
+        if name in attributes and node.is_channels_last(name) != layout.channels_last:
+            moved = f"{node.name}_{name}_transposed"
+            arranged[slot] = _moved(inputs[slot], moved, layout.rank, layout.channels_last)
+    return node.replace(arranged, None, **dict.fromkeys(attributes.values()) | {"layout": layout})
 
 
-def _cudnn_takes(node: Node, layout: Layout, dtype: str) -> bool:
-    """Whether MXNet's cuDNN code runs a channels-last layer, and runs it right."""
-    if layout.rank != 2 or node.flag("cudnn_off") or dtype == "float64":
+def _stock_gpu_takes(node: Node, dtype: str) -> bool:
+    assert node.operator
+    try:
+        node.operator.check_stock_gpu(node.operator.params.parse(visible(node.attrs)), dtype)
+    except OperatorError:
         return False
-    # A deconvolution works out its padding for a target shape from the last two axes, and is
-    # called for each group on a slice of the channels, which in NHWC is not packed.
-    grouped = node.get("num_group", parsing.integer, 1) > 1
-    return node.op == "Convolution" or not (grouped or any(node.integers("target_shape")))
+    return True
 
 
-def for_cudnn(node: Node, inputs: list[Ref], layout: Layout, dtype: str) -> Node:
-    """cuDNN takes channels-last data with the weight in the same order."""
-    if not _cudnn_takes(node, layout, dtype):
-        return channels_first(node, inputs, layout)
-    data, weight, *bias = inputs
-    if weight_is_channels_first(node, layout):
-        weight = _moved(weight, f"{node.name}_kernel", layout.rank, last=True)
-    return node.but([data, weight, *bias], weight_layout=None)
+def may_fall_back(graph: Graph) -> bool:
+    return any(node.fallback_layout for node in graph.nodes)
 
 
-def folds_batch_for_cudnn(node: Node) -> bool:
-    """Whether it is a BatchNorm that gives cuDNN several leading axes as one batch axis."""
-    if node.op != "BatchNorm" or node.flag("use_global_stats") or node.flag("cudnn_off"):
-        return False
-    return node.get("axis", parsing.integer, 1) not in (0, 1)
+def fall_back(graph: Graph, context: Context) -> Graph:
+    """Hands stock the channels-last nodes that mxpool has no kernel for, on this device and dtype.
+
+    A node stays channels-last if stock's GPU code takes it so. Otherwise it runs channels-first.
+    """
+    types = context.types(graph)
+
+    def rebuild(node: Node, inputs: list[Ref]) -> Node | None:
+        if not (layout := node.fallback_layout) or not node.operator:
+            return None
+        dtype = types[Ref(node)].dtype or "float32"
+        if node.operator.has_kernels(dtype, context.on_gpu):
+            return None
+        if context.on_gpu and _stock_gpu_takes(last := _in_layout(node, inputs, layout), dtype):
+            return last
+        inner = _in_layout(node, inputs, Layout(layout.rank))
+        inner.name += "_channels_first"
+        return _moved(Ref(inner), node.name, layout.rank, last=True).node
+
+    return graph.rebuilt(rebuild)
 
 
-def batch_norm_for_cudnn(node: Node, inputs: list[Ref], rank: int) -> Node | list[Ref]:
-    """With the channels second, since cuDNN refuses a batch of more than 65,535 in inference."""
-    if not rank:
-        return node.but(inputs, cudnn_off=True)
-    axis = node.get("axis", parsing.integer, 1) % rank
-    if axis <= 1:
-        return node.but(inputs)
-    order = (0, axis, *(other for other in range(1, rank) if other != axis))
-    data = apply("transpose", f"{node.name}_data", inputs[0], axes=order)
-    inner = node.but([data, *inputs[1:]], axis=1)
-    inner.name += "_channels_first"
-    output = apply("transpose", node.name, Ref(inner), axes=inverse(order))
-    return [output, Ref(inner, 1), Ref(inner, 2)]
+def _folded_axis(node: Node) -> int:
+    """A BatchNorm's axis, if stock gives cuDNN all the axes before it as one batch axis, or 0."""
+    rule = rule_for(node)
+    if not isinstance(rule, BatchNormRule) or any(
+        map(node.flag, ("use_global_stats", "cudnn_off"))
+    ):
+        return 0
+    return axis if (axis := rule.channel_axis(node)) != 1 else 0
+
+
+def folds_batch(graph: Graph) -> bool:
+    return any(map(_folded_axis, graph.nodes))
+
+
+def unfold_batch_norms(graph: Graph, context: Context) -> Graph:
+    """Puts their channels second on a GPU: in inference cuDNN refuses a batch of over 65,535."""
+    if not context.on_gpu:
+        return graph
+    types = context.types(graph)
+
+    def rebuild(node: Node, inputs: list[Ref]) -> Node | list[Ref] | None:
+        if not (axis := _folded_axis(node)):
+            return None
+        if not (rank := types[node.inputs[0]].rank):
+            return node.replace(inputs, cudnn_off=True)
+        if (axis := axis % rank) <= 1:
+            return None
+        order = (0, axis, *(other for other in range(1, rank) if other != axis))
+        data = apply("transpose", f"{node.name}_data", inputs[0], axes=order)
+        inner = node.replace([data, *inputs[1:]], axis=1)
+        inner.name += "_channels_first"
+        output = apply("transpose", node.name, Ref(inner), axes=inverse(order))
+        return [output, Ref(inner, 1), Ref(inner, 2)]
+
+    return graph.rebuilt(rebuild)

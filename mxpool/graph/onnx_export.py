@@ -24,7 +24,6 @@ from mxpool.ops.pooling.windows import Sliding
 from mxpool.ops.registry import OPERATORS
 
 from .ir import Graph
-from .layout.layers import channels_last_convolution
 from .layout.rewrite import channels_first_inside
 from .onnx_nodes import Writer
 
@@ -38,9 +37,9 @@ class _Export:
         self.layout = layout_of(shape, params.layout) if shape else params.layout
         if self.layout is None and params.kernel:
             self.layout = Layout(len(params.kernel))
-        self.plan = None
+        self.problem = None
         if shape and self.layout and UNKNOWN not in self.layout.spatial(shape):
-            self.plan = Problem(params, tuple(map(abs, shape)), dtype_of(writer.dtype))
+            self.problem = Problem(params, tuple(map(abs, shape)), dtype_of(writer.dtype))
         self.is_global = params.global_pool or set(params.output_size) == {1}
         self.windows = self._native_windows()
 
@@ -63,10 +62,10 @@ class _Export:
 
     def _native_windows(self) -> list[Sliding] | None:
         """The same windows as `valid` ones with explicit pads, if ONNX's operators take them."""
-        if self.plan:
+        if self.problem:
             if self.writer.dtype not in (np.float16, np.float32):  # what runtimes implement
                 return None
-            windows = [each.as_sliding() for each in self.plan.windows]
+            windows = [each.as_sliding() for each in self.problem.windows]
         elif self.params.kernel:
             windows = [
                 _for_any_length(each) for each in self.params.builders(len(self.params.kernel))
@@ -75,8 +74,12 @@ class _Export:
             return None
         fit = [w for w in windows if w and max(w.pad, w.pad_end) < w.kernel]
         # Only MaxPool has dilations at every opset, and they can step over all of the data.
-        dilates = self.plan is not None and self.params.pool_type == "max"
-        if dilates and self.plan and not all(each.in_data()[1].all() for each in self.plan.windows):
+        dilates = self.problem is not None and self.params.pool_type == "max"
+        if (
+            dilates
+            and self.problem
+            and not all(each.in_data()[1].all() for each in self.problem.windows)
+        ):
             return None
         same = len(fit) == len(windows) and (dilates or all(w.dilate == 1 for w in fit))
         return fit if same else None
@@ -116,10 +119,12 @@ class _Export:
 
     def _gathered(self, x: str, reduce: str, nothing: np.generic) -> str:
         """Per axis: append `nothing`, gather each window's taps into a new axis, and reduce it."""
-        if self.plan is None:
+        if self.problem is None:
             raise self.writer.refuse(_NEEDS_SHAPE)
-        ndim = len(self.plan.shape)
-        for axis, windows in zip(self.plan.layout.spatial_axes, self.plan.windows, strict=True):
+        ndim = len(self.problem.shape)
+        for axis, windows in zip(
+            self.problem.layout.spatial_axes, self.problem.windows, strict=True
+        ):
             first, count = (table[:, None] for table in windows.in_data())
             tap = np.arange(max(count.max(), 1))
             if reduce == "ReduceMax":  # repeat the last tap, since `nothing` would beat -inf
@@ -142,10 +147,10 @@ class _Export:
         return self._gathered(x, "ReduceMax", dtype.type(dtype_of(dtype).lowest))
 
     def _write_with_indices(self, x: str) -> None:
-        if self.plan is None or self.windows is None:
+        if self.problem is None or self.windows is None:
             raise self.writer.refuse("return_indices needs evenly spaced windows on a known shape")
         y, flat = self._native("MaxPool", x, self.windows, outputs=2)
-        plane = np.int64(math.prod(self.plan.layout.spatial(self.plan.shape)))
+        plane = np.int64(math.prod(self.problem.layout.spatial(self.problem.shape)))
         indices = self.writer.cast(self.writer.add("Mod", flat, plane), np.int32)
         for tensor, suffix in ((y, ""), (indices, "1"), (indices, "_indices")):
             self.writer.publish(tensor, suffix)
@@ -171,11 +176,11 @@ class _Export:
             return self._global(x, "ReduceMean", "GlobalAveragePool")
         if self.windows and (include := self._counts_padding()) is not None:
             return self._native("AveragePool", x, self.windows, count_include_pad=int(include))
-        if self.plan is None:
+        if self.problem is None:
             return self._average_of_padded(x)
-        divisors = np.ix_(*map(self.plan.divisors, self.plan.windows))
-        shape = self.plan.layout.with_spatial(
-            (1,) * len(self.plan.shape), [d.size for d in divisors]
+        divisors = np.ix_(*map(self.problem.divisors, self.problem.windows))
+        shape = self.problem.layout.with_spatial(
+            (1,) * len(self.problem.shape), [d.size for d in divisors]
         )
         return add(
             "Div", self._sum(x, number), np.reshape(math.prod(divisors), shape).astype(number)
@@ -184,10 +189,10 @@ class _Export:
     def _counts_padding(self) -> bool | None:
         """ONNX's count_include_pad, if either value gives the right divisors."""
         params = self.params
-        if self.plan:
-            if self.plan.divides_by(lambda windows: windows.in_data()[1]):
+        if self.problem:
+            if self.problem.divides_by(lambda windows: windows.in_data()[1]):
                 return False
-            return self.plan.divides_by(lambda windows: windows.taps) or None
+            return self.problem.divides_by(lambda windows: windows.taps) or None
         centred = params.pooling_convention in ("same_upper", "same_lower")
         if not params.count_include_pad or not (centred or any(params.pad + params.pad_end)):
             return False
@@ -236,7 +241,7 @@ def register_converters() -> None:
 
 def create_onnx_graph_proto(stock: Callable[..., Any]) -> Callable[..., Any]:
     def create(self: Any, sym: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(channels_last_convolution, Graph.of(sym).nodes)):
+        if any(node.fallback_layout for node in Graph.of(sym).nodes):
             sym = channels_first_inside(sym)
         return stock(self, sym, *args, **kwargs)
 

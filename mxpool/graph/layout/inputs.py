@@ -14,8 +14,8 @@ from mxpool.core.layout import LAYOUTS, Layout
 
 from ..ir import Graph, Node, Ref
 from . import axes as ax
-from .layers import BatchNorm, Convolution
-from .site import Builder
+from .builder import Builder
+from .channel_rules import BatchNormRule, ConvolutionRule
 from .table import rule_for
 
 #: The endings by which MXNet's initializers know a parameter.
@@ -46,8 +46,8 @@ class Evidence(IntEnum):
 
 
 _KINDS: dict[type, Evidence] = {
-    BatchNorm: Evidence.NORMALIZATION,
-    Convolution: Evidence.CONVOLUTION,
+    BatchNormRule: Evidence.NORMALIZATION,
+    ConvolutionRule: Evidence.CONVOLUTION,
 }
 
 

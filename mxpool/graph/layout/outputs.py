@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir import Graph, Node, Ref, copied
-from .site import Builder
+from .builder import Builder
 
 #: An output's name is its node's, and then this, unless the node has several.
 _SUFFIX = "_output"

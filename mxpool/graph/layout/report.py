@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mxpool.core.layout import Layout
-
-from ..ir import Graph, Node
 from . import axes as ax
-from .layers import declared_layout
-from .rewrite import Flow, Variables
-from .site import REASON
-
-_LAYER = re.compile(
-    r"\w*(Convolution|Deconvolution)(_v1)?|Pooling(_v1)?"
-    r"|_contrib_(AdaptiveAvgPooling2D|quantized_conv|quantized_pooling)"
-)
+from .builder import REASON
+from .channel_rules import declared_layout
+from .rewrite import AxisFlow, Variables
+from .table import LAYERS
 
 
 class Transposition(NamedTuple):
@@ -54,17 +45,8 @@ class LayoutReport:
         return "\n".join(lines)
 
 
-def _layers(node: Node, rank: int = 0) -> Iterator[tuple[str, Layout | None]]:
-    """The convolutions and poolings that a node is or holds, given its data's rank if known."""
-    if _LAYER.fullmatch(node.op):
-        yield node.name, declared_layout(node, rank)
-    for body in node.subgraphs:
-        for inner in Graph.of_saved(body).nodes:
-            yield from _layers(inner)
-
-
 def report(symbol: Any, variables: Variables | None = None) -> LayoutReport:
-    flow = Flow(symbol, variables or Variables())
+    flow = AxisFlow(symbol, variables or Variables())
     graph, tensors = flow.graph, flow.run(last=False, orders={})
     readers = graph.readers()
 
@@ -72,19 +54,14 @@ def report(symbol: Any, variables: Variables | None = None) -> LayoutReport:
         return str(layout) if layout else None
 
     layers: dict[str, str | None] = {}
-    transposes, varying = [], set()
+    transposes = []
+    varying = graph.downstream(node for node in graph.variables if node.name in flow.inputs)
     for node in graph.nodes:
-        if (
-            node.name in flow.inputs
-            if node.is_variable
-            else any(r.node in varying for r in node.inputs)
-        ):
-            varying.add(node)
-        rank = len(tensors[node.inputs[0]].axes) if node.inputs else 0
-        for name, layout in _layers(node, rank):
+        for layer in (each for each in (node, *node.nested()) if LAYERS.fullmatch(each.op)):
+            name, rank = layer.name, len(tensors[node.inputs[0]].axes) if layer is node else 0
             while name in layers:  # MXNet does not make names unique
                 name += "_"
-            layers[name] = named(layout)
+            layers[name] = named(declared_layout(layer, rank))
         if node in varying and node.op in ("transpose", "_np_transpose", "SwapAxis"):
             ops = tuple(reader.op for reader, _ in readers[node])
             reason = node.attrs.get(REASON, "the model itself transposes it")

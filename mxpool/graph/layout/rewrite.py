@@ -8,9 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import mxnet as mx
+from typing import Any, NamedTuple
 
 from mxpool.core.layout import Layout, Shape
 
@@ -18,10 +16,10 @@ from ..errors import GraphError
 from ..ir import Graph, Node, Ref
 from . import axes as ax
 from .axes import Order
+from .builder import Builder, NodeVisit, Tensor
 from .inputs import Evidence, image_layout, input_names
 from .options import SIDES, Goal
 from .outputs import named_as_before
-from .site import Builder, Site, Tensor
 from .table import rule_for
 
 
@@ -35,7 +33,7 @@ class Variables:
     shapes: Mapping[str, Shape | None] = field(default_factory=dict)
 
 
-class Flow:
+class AxisFlow:
     """The axes of a graph's tensors, and the graph rebuilt with them in other orders."""
 
     def __init__(self, symbol: Any, variables: Variables, named: Sequence[str] = ()) -> None:
@@ -99,7 +97,7 @@ class Flow:
     def run(self, last: bool, orders: Mapping[str, Order]) -> Builder:
         """Rewrite every node, given the order in which some variables arrive."""
         builder, outputs = Builder(self.graph, last), Counter[Node]()
-        for ref in (*self.graph.heads, *(ref for node in self.graph.nodes for ref in node.inputs)):
+        for ref in self.graph.refs():
             outputs[ref.node] = max(outputs[ref.node], ref.output + 1)
         for node in self.graph.nodes:
             if node.is_variable:
@@ -107,7 +105,9 @@ class Flow:
                 variable = _arriving(node, axes, order)
                 builder.define(node, [Tensor(Ref(variable), node.name, axes, order)])
             else:
-                builder.define(node, rule_for(node).rewrite(Site(builder, node, outputs[node])))
+                builder.define(
+                    node, rule_for(node).rewrite(NodeVisit(builder, node, outputs[node]))
+                )
         return builder
 
 
@@ -118,16 +118,23 @@ def _arriving(variable: Node, axes: str, order: Order) -> Node:
     shape = variable.integers("__shape__")
     if shape and len(shape) != len(order):
         raise GraphError(f"{variable} has shape {shape}, but is used with {len(order)} axes")
-    return variable.but(
+    return variable.replace(
         (),
         __shape__=tuple(shape[axis] for axis in order) if shape else None,
         __layout__=ax.layout_of(ax.permuted(axes, order)),
     )
 
 
-def rewrite(symbol: Any, goal: Goal, variables: Variables | None = None) -> Any:
+class Rewritten(NamedTuple):
+    symbol: Any
+    #: The transposes that turn the old graph's inputs and outputs into the new one's.
+    input_orders: list[Order]
+    output_orders: list[Order]
+
+
+def rewrite(symbol: Any, goal: Goal, variables: Variables | None = None) -> Rewritten:
     named = list(goal.input_layout) if isinstance(goal.input_layout, Mapping) else []
-    flow = Flow(symbol, variables or Variables(), named)
+    flow = AxisFlow(symbol, variables or Variables(), named)
     for name in flow.doubtful:
         if not goal.decides(name):
             raise GraphError(
@@ -153,20 +160,16 @@ def rewrite(symbol: Any, goal: Goal, variables: Variables | None = None) -> Any:
     graph = named_as_before(heads, flow.outputs, builder)
     if not goal.last:
         for node in graph.nodes:
-            node.subgraphs = [_body_for_stock(body, graph) for body in node.subgraphs]
-    return graph.symbol(like=symbol)
+            if any(inner.fallback_layout for inner in node.nested()):
+                bodies = (channels_first_inside(body.symbol()) for body in graph.bodies(node))
+                node.subgraphs = [json.loads(body.tojson(remove_amp_cast=False)) for body in bodies]
+    input_orders = [orders[name] for name in flow.inputs]
+    return Rewritten(graph.symbol(like=symbol), input_orders, [order for _, order in wanted])
 
 
 def channels_first_inside(symbol: Any) -> Any:
     """With the same inputs and outputs, and no channels-last layer."""
-    return rewrite(symbol, Goal(False, "unchanged", "unchanged"))
-
-
-def _body_for_stock(body: dict[str, Any], graph: Graph) -> Any:
-    text = json.dumps({**body, "attrs": graph.attrs}, ensure_ascii=False)
-    if '"weight_layout"' not in text:
-        return body
-    return json.loads(channels_first_inside(mx.sym.load_json(text)).tojson(remove_amp_cast=False))
+    return rewrite(symbol, Goal(False, "unchanged", "unchanged")).symbol
 
 
 def _warn_if_no_image(goal: Goal, names: Sequence[str], axes: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from ..errors import GraphError
 from ..ir import Node, apply
 from . import axes as ax
 from .axes import Order
-from .site import Site, Tensor
+from .builder import NodeVisit, Tensor
 
 
 class Rule:
@@ -22,8 +22,8 @@ class Rule:
     #: Whether such an input may instead hold as many values in a shape of another rank.
     flattens = False
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        return site.as_it_was("has no layout rule")
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        return visit.as_it_was("has no layout rule")
 
     # The other methods serve to tell which of a graph's inputs are images.
 
@@ -65,43 +65,43 @@ class Elementwise(Rule):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return self.count is None or slot < self.count
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        return self.flow(site, site.operands[: self.count])
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        return self.flow(visit, visit.operands[: self.count])
 
-    def flow(self, site: Site, tensors: Sequence[Tensor]) -> list[Tensor]:
-        order, axes = common_order(tensors, site.builder.last), common_axes(tensors)
+    def flow(self, visit: NodeVisit, tensors: Sequence[Tensor]) -> list[Tensor]:
+        order, axes = common_order(tensors, visit.builder.last), common_axes(tensors)
         because = "needs its inputs in one order"
-        inputs = site.inputs([site.stored(each, order, because) for each in tensors], because)
-        node = site.node.but(inputs)
+        inputs = visit.inputs([visit.stored(each, order, because) for each in tensors], because)
+        node = visit.node.replace(inputs)
         if not axes:
-            return site.result(node)
-        return self.finish(site, node, Tensor(inputs[0], node.name, axes, order))
+            return visit.result(node)
+        return self.finish(visit, node, Tensor(inputs[0], node.name, axes, order))
 
-    def finish(self, site: Site, node: Node, data: Tensor) -> list[Tensor]:
+    def finish(self, visit: NodeVisit, node: Node, data: Tensor) -> list[Tensor]:
         """The outputs, given the node on its new inputs, which are all stored as `data` is."""
-        return site.result(node, data.axes, data.order)
+        return visit.result(node, data.axes, data.order)
 
 
 class Broadcast(Elementwise):
     broadcasts = True
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        if not all(tensor.axes for tensor in site.operands):
-            axes = common_axes(site.operands).upper()
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        if not all(tensor.axes for tensor in visit.operands):
+            axes = common_axes(visit.operands).upper()
             because = "has an input of unknown rank; give that variable a shape"
-            return site.as_it_was(because, axes if ax.is_spatial(axes) else "")
-        rank = max(len(tensor.axes) for tensor in site.operands)
-        widest = [tensor for tensor in site.operands if len(tensor.axes) == rank]
-        if not common_order(widest, site.builder.last):
-            aligned = [replace(t, axes=t.axes.rjust(rank, "x")) for t in site.operands]
-            return site.as_it_was("needs its inputs in one order", common_axes(aligned))
-        return self.flow(site, [_with_rank(site, tensor, rank) for tensor in site.operands])
+            return visit.as_it_was(because, axes if ax.is_spatial(axes) else "")
+        rank = max(len(tensor.axes) for tensor in visit.operands)
+        widest = [tensor for tensor in visit.operands if len(tensor.axes) == rank]
+        if not common_order(widest, visit.builder.last):
+            aligned = [replace(t, axes=t.axes.rjust(rank, "x")) for t in visit.operands]
+            return visit.as_it_was("needs its inputs in one order", common_axes(aligned))
+        return self.flow(visit, [_with_rank(visit, tensor, rank) for tensor in visit.operands])
 
 
-def _with_rank(site: Site, tensor: Tensor, rank: int) -> Tensor:
+def _with_rank(visit: NodeVisit, tensor: Tensor, rank: int) -> Tensor:
     """With the leading axes that broadcasting would give it."""
     while len(tensor.axes) < rank:
-        name = site.builder.fresh_name(f"{tensor.name}_expanded")
+        name = visit.builder.fresh_name(f"{tensor.name}_expanded")
         order = tensor.order and (0, *(axis + 1 for axis in tensor.order))
         tensor = Tensor(
             apply("expand_dims", name, tensor.ref, axis=0), name, "x" + tensor.axes, order
@@ -114,20 +114,20 @@ class SameRank(Elementwise):
 
     broadcasts = True
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        if len({len(tensor.axes) for tensor in site.operands}) > 1:
-            axes = site.operands[-1].axes
-            return site.as_it_was("has inputs that may differ in rank", axes)
-        return super().rewrite(site)
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        if len({len(tensor.axes) for tensor in visit.operands}) > 1:
+            axes = visit.operands[-1].axes
+            return visit.as_it_was("has inputs that may differ in rank", axes)
+        return super().rewrite(visit)
 
 
 class EachAlone(Rule):
     """Output i depends on the shape of input i alone, elementwise."""
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        node = site.node.but(tensor.ref for tensor in site.operands)
-        outputs = site.results(node, "", ())
-        pairs = zip(site.operands, outputs, strict=False)
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        node = visit.node.replace(tensor.ref for tensor in visit.operands)
+        outputs = visit.results(node, "", ())
+        pairs = zip(visit.operands, outputs, strict=False)
         return [replace(tensor, ref=output.ref, name=node.name) for tensor, output in pairs]
 
     def shares_axes(self, node: Node, slot: int) -> bool:
@@ -153,44 +153,50 @@ class Along(Elementwise):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return self.named(node) is not None and super().shares_axes(node, slot)
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        if self.named(site.node) is None:
-            return site.as_it_was("flattens its data")
-        return super().rewrite(site)
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        if self.named(visit.node) is None:
+            return visit.as_it_was("flattens its data")
+        return super().rewrite(visit)
 
-    def finish(self, site: Site, node: Node, data: Tensor) -> list[Tensor]:
-        chosen = [site.axis(axis, len(data.axes)) for axis in self.named(node) or ()]
+    def finish(self, visit: NodeVisit, node: Node, data: Tensor) -> list[Tensor]:
+        chosen = [visit.axis(axis, len(data.axes)) for axis in self.named(node) or ()]
         if data.order and chosen:
             stored = tuple(map(data.stored_at, chosen))
             node.attrs[self.attribute] = str(stored[0] if len(stored) == 1 else stored)
-        return self.outputs(site, node, data, chosen)
+        return self.outputs(visit, node, data, chosen)
 
-    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
-        return site.results(node, ax.with_unit(data.axes, chosen, False), data.order)
+    def outputs(
+        self, visit: NodeVisit, node: Node, data: Tensor, chosen: list[int]
+    ) -> list[Tensor]:
+        return visit.results(node, ax.with_unit(data.axes, chosen, False), data.order)
 
 
 class Softmax(Along):
-    def rewrite(self, site: Site) -> list[Tensor]:
-        if len(site.operands) > 1:
-            return site.as_it_was("has lengths, which follow its other axes", site.data.axes)
-        return super().rewrite(site)
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        if len(visit.operands) > 1:
+            return visit.as_it_was("has lengths, which follow its other axes", visit.data.axes)
+        return super().rewrite(visit)
 
 
 class Split(Along):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return not node.flag("squeeze_axis")
 
-    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
+    def outputs(
+        self, visit: NodeVisit, node: Node, data: Tensor, chosen: list[int]
+    ) -> list[Tensor]:
         dropped = chosen if node.flag("squeeze_axis") else []
-        return site.results(node, *ax.without(data.axes, data.order, dropped))
+        return visit.results(node, *ax.without(data.axes, data.order, dropped))
 
 
 class Squeeze(Along):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return False
 
-    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
-        return site.result(node, *ax.without(data.axes, data.order, chosen))
+    def outputs(
+        self, visit: NodeVisit, node: Node, data: Tensor, chosen: list[int]
+    ) -> list[Tensor]:
+        return visit.result(node, *ax.without(data.axes, data.order, chosen))
 
 
 class Reduce(Along):
@@ -206,12 +212,14 @@ class Reduce(Along):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return node.flag("keepdims") and super().shares_axes(node, slot)
 
-    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
+    def outputs(
+        self, visit: NodeVisit, node: Node, data: Tensor, chosen: list[int]
+    ) -> list[Tensor]:
         if not chosen or node.flag("exclude"):
             chosen = [axis for axis in range(len(data.axes)) if axis not in chosen]
         if node.flag("keepdims"):
-            return site.result(node, ax.with_unit(data.axes, chosen, True), data.order)
-        return site.result(node, *ax.without(data.axes, data.order, chosen))
+            return visit.result(node, ax.with_unit(data.axes, chosen, True), data.order)
+        return visit.result(node, *ax.without(data.axes, data.order, chosen))
 
 
 class SliceLike(Along):
@@ -220,11 +228,11 @@ class SliceLike(Along):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return slot == 0
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        data, like = site.operands
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        data, like = visit.operands
         if len(data.axes) != len(like.axes) or not ax.is_spatial(data.axes):
-            return site.as_it_was("cuts something other than a feature map to its size", data.axes)
-        return super().rewrite(site)
+            return visit.as_it_was("cuts something other than a feature map to its size", data.axes)
+        return super().rewrite(visit)
 
 
 class PerAxis(Elementwise):
@@ -234,7 +242,7 @@ class PerAxis(Elementwise):
         super().__init__()
         self.neutral = neutral
 
-    def finish(self, site: Site, node: Node, data: Tensor) -> list[Tensor]:
+    def finish(self, visit: NodeVisit, node: Node, data: Tensor) -> list[Tensor]:
         rank = len(data.axes)
         for name, neutral in self.neutral.items():
             entries = [entry.strip() for entry in node.entries(name)]
@@ -243,4 +251,4 @@ class PerAxis(Elementwise):
             if entries and data.order:
                 entries += [str(neutral)] * (rank - len(entries))
                 node.attrs[name] = f"({', '.join(entries[axis] for axis in data.order)})"
-        return site.result(node, data.axes.upper(), data.order)
+        return visit.result(node, data.axes.upper(), data.order)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
+
 from ..ir import Node
-from . import layers, losses, rules, shapes
+from . import channel_rules, loss_rules, rules, shape_rules
 from .rules import Rule
 
 _words = str.split
@@ -42,18 +44,19 @@ _BROADCAST = [
 
 _TABLE: list[tuple[str | list[str], Rule]] = [
     # Layers
-    (layers.CONVOLUTIONS, layers.Convolution()),
-    (["Pooling", layers.ADAPTIVE], layers.Pooling()),
-    ("_contrib_MaxUnpool", layers.Windowed(count=2)),
-    ("BatchNorm", layers.BatchNorm()),
-    ("LeakyReLU", layers.LeakyReLU()),
-    ("FullyConnected", shapes.Dense()),
+    ("Convolution", channel_rules.ConvolutionRule()),
+    ("Deconvolution", channel_rules.ConvolutionRule(transposed=True)),
+    (["Pooling", channel_rules.ADAPTIVE], channel_rules.PoolingRule()),
+    ("_contrib_MaxUnpool", channel_rules.Windowed(count=2)),
+    ("BatchNorm", channel_rules.BatchNormRule()),
+    ("LeakyReLU", channel_rules.LeakyReLU()),
+    ("FullyConnected", shape_rules.Dense()),
     ("Dropout", rules.Along("axes", ())),
     ("softmax log_softmax softmin", rules.Softmax("axis", -1, count=1)),
     ("LayerNorm", rules.Along("axis", -1, count=1)),
     # Losses
-    (losses.REGRESSIONS, losses.Regression()),
-    ("MakeLoss", losses.MakeLoss()),
+    (loss_rules.REGRESSIONS, loss_rules.Regression()),
+    ("MakeLoss", loss_rules.MakeLoss()),
     # Arithmetic
     (_ELEMENTWISE, rules.Elementwise()),
     (_BROADCAST, rules.Broadcast()),
@@ -73,13 +76,13 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     ("slice_like", rules.SliceLike("axes", ())),
     ("squeeze", rules.Squeeze("axis", None)),
     # Shapes
-    ("transpose _np_transpose", shapes.Transpose()),
-    ("SwapAxis", shapes.SwapAxes()),
-    ("Flatten", shapes.Flatten()),
-    ("Reshape", shapes.Reshape()),
-    ("reshape_like", shapes.ReshapeLike()),
-    ("expand_dims", shapes.ExpandDims()),
-    ("_zeros _ones _full", shapes.Constant()),
+    ("transpose _np_transpose", shape_rules.Transpose()),
+    ("SwapAxis", shape_rules.SwapAxes()),
+    ("Flatten", shape_rules.Flatten()),
+    ("Reshape", shape_rules.Reshape()),
+    ("reshape_like", shape_rules.ReshapeLike()),
+    ("expand_dims", shape_rules.ExpandDims()),
+    ("_zeros _ones _full", shape_rules.Constant()),
     # These get transposes too, but an image goes in and an image comes out.
     (
         """
@@ -87,30 +90,36 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
         _contrib_DeformableConvolution _contrib_DeformablePSROIPooling _contrib_ROIAlign
         _contrib_ModulatedDeformableConvolution _contrib_RROIAlign depth_to_space space_to_depth
         """,
-        layers.OneOrder(channels_first=True, spatial=2),
+        channel_rules.OneOrder(channels_first=True, spatial=2),
     ),
     (
         "Correlation Crop _contrib_BilinearResize2D",
-        layers.OneOrder(channels_first=True, spatial=2, count=2),
+        channel_rules.OneOrder(channels_first=True, spatial=2, count=2),
     ),
-    ("UpSampling", layers.OneOrder(channels_first=True, spatial=2, count=None)),
+    ("UpSampling", channel_rules.OneOrder(channels_first=True, spatial=2, count=None)),
     (
         """
         BatchNorm_v1 GroupNorm InstanceNorm Pooling_v1 _contrib_BatchNormWithReLU
         _contrib_SyncBatchNorm _sg_mkldnn_conv
         """,
-        layers.OneOrder(channels_first=True),
+        channel_rules.OneOrder(channels_first=True),
     ),
     (
         """
         L2Normalization Pad SoftmaxActivation SoftmaxOutput _contrib_dequantize _contrib_quantize_v2
         _image_normalize _npi_pad broadcast_like
         """,
-        layers.OneOrder(),
+        channel_rules.OneOrder(),
     ),
-    ("tile", layers.Tile()),
-    ("Custom", layers.Custom()),
+    ("tile", channel_rules.Tile()),
+    ("Custom", channel_rules.Custom()),
 ]
+
+#: The convolutions and poolings that `layout_report` counts, whether or not they can be rewritten.
+LAYERS = re.compile(
+    r"\w*(Convolution|Deconvolution)(_v1)?|Pooling(_v1)?"
+    r"|_contrib_(AdaptiveAvgPooling2D|quantized_conv|quantized_pooling)"
+)
 
 RULES = {
     name: rule

@@ -23,6 +23,8 @@ class Convolution(Operator[p.ConvolutionParams]):
         "bias": "One per filter, unless no_bias.",
     }
     only_where: tuple[str, ...] = ("layout", *(str(Layout(rank, True)) for rank in (1, 2, 3)))
+    cpu_dtypes = norm.DATA_DTYPES
+    fallback_layouts = {"data": "layout", "weight": "weight_layout"}
 
     def signature(self, params: p.ConvolutionParams) -> Signature:
         inputs = ("data", "weight") if params.no_bias else ("data", "weight", "bias")
@@ -44,7 +46,11 @@ class Convolution(Operator[p.ConvolutionParams]):
         return ConvolutionPlan(params, shapes["data"], norm.data_dtype(dtype))
 
     def check_stock_gpu(self, params: p.ConvolutionParams, dtype: str) -> None:
-        """These are the limits of MXNet's cuDNN code. Its other GPU code takes only NCHW."""
+        """These are the limits of MXNet's cuDNN code. Its other GPU code takes only NCHW.
+
+        A deconvolution works out its padding for a target shape from the last two axes, and is
+        called for each group on a slice of the channels, which in NHWC is not packed.
+        """
         limits = {
             "layout": params.rank != 2,
             "weight_layout": not params.weight_order.channels_last,
@@ -82,6 +88,7 @@ Computes ``activation(batch_norm(convolution(data)) + residual)``. Each stage is
     params = p.FusedConvolutionParams
     inputs = {**Convolution.inputs, **norm.INPUTS}
     only_where = ()
+    fallback_layouts = {}
 
     def signature(self, params: Any) -> Signature:
         statistics = norm.STATISTICS * params.batch_norm

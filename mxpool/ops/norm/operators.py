@@ -13,6 +13,7 @@ class FusedBatchNorm(Operator[p.EpilogueParams]):
     doc = """Computes ``activation(batch_norm(data) + residual)`` over the last axis (mxpool)."""
     params = p.EpilogueParams
     inputs = {**Operator.inputs, **p.INPUTS}
+    cpu_dtypes = p.DATA_DTYPES
 
     def signature(self, params: p.EpilogueParams) -> Signature:
         residual = ("residual",) * params.add_residual

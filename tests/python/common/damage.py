@@ -96,7 +96,7 @@ def main(rounds, seed):
                     files.read_shapes(Path(file.name))
                 else:
                     symbol = files.parse_graph(damaged_graph(rng.choice(graphs), rng))
-                    report(rewrite(symbol, Goal(rng.random() < 0.5, *ends)))
+                    report(rewrite(symbol, Goal(rng.random() < 0.5, *ends)).symbol)
                 converted += 1
             except GraphError as error:
                 assert str(error).strip()

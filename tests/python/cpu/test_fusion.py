@@ -1,5 +1,7 @@
 """What a channels-last graph becomes when it is compiled."""
 
+from pathlib import Path
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -7,8 +9,10 @@ from models import assert_near, assert_same_symbol, last, operators, values_for
 from mxnet import sym as F
 
 import mxpool
+from mxpool.graph import patterns
+from mxpool.graph.context import Context, Types
 from mxpool.graph.ir import Graph
-from mxpool.graph.runtime import specialise
+from mxpool.graph.pipeline import fit
 
 SHAPE = (4, 4, 4, 4)
 
@@ -22,7 +26,7 @@ def norm(x, **params):
 
 
 def fitted(symbol, shape=SHAPE, on_gpu=False, dtype="float32"):
-    return specialise(Graph.of(symbol), on_gpu, {"data": shape}, {"data": dtype})
+    return fit(Graph.of(symbol), Context(on_gpu, {"data": shape}, {"data": dtype}))
 
 
 def shared(x):
@@ -217,3 +221,132 @@ def test_a_fused_activation_treats_nan_as_stocks_does(name, size, train):
     with mx.autograd.train_mode() if train else mx.autograd.predict_mode():
         y = mx.nd.CachedOp(graph)(x.transpose((0, 2, 3, 1)), weight)
     np.testing.assert_allclose(y.asnumpy(), last(model(mx.nd, x, weight).asnumpy()), rtol=1e-4)
+
+
+def _pooled(x):
+    return F.Pooling(F.relu(F.BatchNorm(x)), kernel=(2, 2))
+
+
+@pytest.mark.parametrize("ends", ["channels_last", "unchanged"])
+@pytest.mark.parametrize("build", [_pooled, lambda x: F.LRN(conv(x), nsize=3)])
+def test_the_reasons_for_transposes_change_nothing(build, ends):
+    converted = mxpool.to_channels_last(build(F.var("data")), input_layout=ends, output_layout=ends)
+    bare = Graph.of(converted).rebuilt(lambda node, inputs: node.replace(inputs, __reason__=None))
+    assert operators(fitted(bare.symbol())) == operators(fitted(converted)) != operators(converted)
+
+
+def test_a_graph_that_is_converted_back_is_left_to_stock():
+    graph = mxpool.to_channels_first(F.relu(conv(F.var("data"), layout="NHWC")))
+    assert "transpose" in operators(graph) and operators(fitted(graph)) == operators(graph)
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 1), ("float64", 2)])
+def test_shapes_are_inferred_again_only_after_a_change(dtype, count, monkeypatch):
+    graphs, infer = [], Types.__init__
+    monkeypatch.setattr(Types, "__init__", lambda *a: graphs.append(a[1]) or infer(*a))
+    fitted(mxpool.to_channels_last(F.relu(norm(conv(F.var("data"))))), dtype=dtype)
+    assert len(graphs) == count
+
+
+@pytest.fixture
+def sum_of_any_sizes(monkeypatch):
+    """A graph, and a row that fuses its sum only at the sizes at which nothing is broadcast."""
+    row = patterns.Pattern(
+        "residual",
+        ("broadcast_add",),
+        lambda c: c.inputs[0].shape == c.inputs[1].shape,
+        after=("convolution",),
+        sets={"add_residual": True},
+    )
+    monkeypatch.setattr(patterns, "PATTERNS", (*patterns.PATTERNS, row))
+    y = F.Convolution(F.var("data"), kernel=(1, 1), num_filter=4, layout="NHWC", name="conv")
+    return F.broadcast_add(y, F.var("other"))
+
+
+#: Of the two terms.
+SIZES = [
+    {"data": (1, rows, 3, 4), "other": (1, other_rows, 3, 4)}
+    for rows, other_rows in [(5, 5), (5, 1), (2, 2), (2, 1), (5, 5), (1, 5)]
+]
+
+
+def _summed(values):
+    return values["data"] @ values["conv_weight"][:, 0, 0].T + values["conv_bias"] + values["other"]
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_pattern_that_reads_lengths_is_right_at_every_size(sum_of_any_sizes, static):
+    compiled = mx.nd.CachedOp(
+        sum_of_any_sizes, [("static_alloc", static), ("static_shape", static)]
+    )
+    for shapes in SIZES * 2:
+        values = values_for(sum_of_any_sizes, **shapes)
+        assert_near(compiled(*map(mx.nd.array, values.values())), _summed(values))
+    assert len(set(compiled._variants.values())) == 2  # fused and not
+
+
+def test_such_a_pattern_is_right_after_an_executor_is_reshaped(sum_of_any_sizes):
+    executor = sum_of_any_sizes.simple_bind(mx.cpu(), **SIZES[0])
+    weight = executor.arg_dict["conv_weight"]
+    for shapes in SIZES:
+        executor = executor.reshape(partial_shaping=True, allow_up_sizing=True, **shapes)
+        assert ("FusedConvolution" in executor.debug_str()) == (shapes["data"] == shapes["other"])
+        values = values_for(sum_of_any_sizes, **shapes)
+        weight[:] = values["conv_weight"]
+        others = {k: v for k, v in values.items() if k != "conv_weight"}
+        assert_near(executor.forward(is_train=True, **others)[0], _summed(values))
+        executor.backward(mx.nd.ones_like(executor.outputs[0]))
+        assert_near(executor.grad_dict["conv_bias"], np.full(4, executor.outputs[0].size / 4))
+
+
+def test_otherwise_a_new_size_runs_no_pass():
+    graph = mxpool.to_channels_last(F.relu(conv(F.var("data"))))
+    compiled, known = mx.nd.CachedOp(graph), []
+    for rows in (3, 5):
+        compiled(*map(mx.nd.array, values_for(graph, data=(1, rows, 3, 4)).values()))
+        known.append(list(compiled._variants))
+    assert known[0] == known[1]
+
+
+def test_a_monitor_sees_every_layer_of_a_reshaped_executor():
+    graph = F.relu(conv(F.var("data"), layout="NHWC", name="conv"), name="relu")
+    executor, seen = graph.simple_bind(mx.cpu(), data=SHAPE).reshape(data=(2, 4, 4, 4)), []
+    executor.set_monitor_callback(lambda name, array: seen.append(name.decode()))
+    executor.forward()[0].wait_to_read()
+    assert seen == ["conv_output", "relu_output"]
+
+
+def test_the_stored_graph_fuses_as_it_did_when_it_was_saved():
+    path = Path(__file__).parents[1] / "common/stored/channels-last"
+    running = operators(
+        fitted(mx.sym.load(f"{path}-symbol.json"), np.load(f"{path}.npz")["data"].shape)
+    )
+    assert [op.removeprefix("_contrib_") for op in running] == [
+        "FusedConvolution",
+        "Deconvolution",
+        "Reshape",
+        "LeakyReLU",
+        "reshape_like",
+        "Pooling",
+        "MaxUnpool",
+        "MoveChannels",
+        "LRN",
+        "MoveChannels",
+        "ConcatChannels",
+        "Pooling",
+        "Pooling",
+        "Pooling",
+        "Pooling",
+        "Pooling",
+        "FullyConnected",
+        "sigmoid",
+        "Reshape",
+        "Reshape",
+        "broadcast_mul",
+        "Pooling",
+        "slice",
+        "mean",
+        "Convolution",
+        "MoveChannels",
+        "FullyConnected",
+    ]

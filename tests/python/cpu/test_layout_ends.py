@@ -3,12 +3,12 @@
 import mxnet as mx
 import numpy as np
 import pytest
-from models import assert_near, assert_same_symbol, last, noise, run_symbol, values_for
+from models import assert_near, assert_same_symbol, first, last, noise, run_symbol, values_for
 from mxnet import sym as F
 from mxnet.gluon import nn
 
 from mxpool import layout_report, to_channels_first, to_channels_last
-from mxpool.graph.layout.losses import REGRESSIONS
+from mxpool.graph.layout.loss_rules import REGRESSIONS
 
 SHAPE = (2, 3, 5, 7)
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -153,3 +153,13 @@ def test_a_twin_keeps_its_dtype_and_values(dtype):
     graph = F.Group([F.Pooling(x, kernel=(1, 1)), F.transpose(x, TO_LAST)])
     twin = to_channels_last(graph)[1].eval(data=mx.nd.array(values, dtype=dtype))[0].asnumpy()
     assert twin.dtype == dtype and (twin == values).all()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("in_gluon", [False, True])
+def test_channels_last_weights_get_their_shapes_through_the_transposes(in_gluon, size):
+    x, window = F.var("data"), {"kernel": (size, size), "num_filter": 4, "layout": "NHWC"}
+    original = nn.Conv2D(4, size, layout="NHWC")(x) if in_gluon else F.Convolution(x, **window)
+    converted = to_channels_first(original)
+    assert converted.simple_bind(mx.cpu(), data=SHAPE).arg_arrays[1].shape == (4, size, size, 3)
+    assert_same_symbol(original, converted, {"data": (2, 5, 7, 3)}, move=first)

@@ -13,10 +13,10 @@ from models import last, noise
 from mxnet import sym as F
 
 import mxpool
-from mxpool.graph.layout import layers, shapes, table
+from mxpool.graph.layout import channel_rules, shape_rules, table
 
 #: These always get the order that they had, or have tests of their own with parameters.
-_ELSEWHERE = (layers.OneOrder, layers.Windowed, shapes.Constant)
+_ELSEWHERE = (channel_rules.OneOrder, channel_rules.Windowed, shape_rules.Constant)
 ROWS = [name for name, rule in table.RULES.items() if not isinstance(rule, _ELSEWHERE)]
 
 _AXIS = [{"axis": axis} for axis in (0, 1, 2, 3)]

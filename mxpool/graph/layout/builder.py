@@ -10,10 +10,19 @@ from ..ir import Graph, Node, Ref, apply, copied
 from . import axes as ax
 from .axes import Order
 
-#: On a transpose that the rewrite made: why. `layout_report` reads it back.
-REASON = "__reason__"
-#: On a Reshape that stands for a transpose which moves no data: that transpose's axes.
+#: The order by which a node transposes, on each that the rewrite inserts. One that moves no data
+#: is a Reshape.
 AXES = "__axes__"
+#: Why a transpose was inserted, for `layout_report`.
+REASON = "__reason__"
+
+
+def is_inserted(node: Node) -> bool:
+    """Whether it is a transpose of the rewrite's, and not the model's own.
+
+    Graphs saved by mxpool 0.2 have `AXES` on a Reshape only, so there `REASON` is the only mark.
+    """
+    return AXES in node.attrs or REASON in node.attrs
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ class Builder:
             raise GraphError(f"{tensor.name!r} has {len(axes)} axes, but {reason} with {rank}")
         step = tuple(map(tensor.stored_at, ax.spelled_out(order, rank)))
         if (tensor.ref, step) not in self._moves:
-            why = reason if order or ax.is_spatial(axes) else None
+            why = reason if order or ax.is_spatial(axes) else None  # None: the model's own
             name = self.fresh_name(f"{tensor.name}_transposed")
             before = ax.permuted(axes, tensor.order)
             source = self._copies.get(tensor.ref, tensor.ref)
@@ -93,13 +102,15 @@ def _transpose(name: str, ref: Ref, axes: str, step: Order, reason: str | None) 
     shape = [1 if letter.islower() else -1 for letter in after]
     if step[0] == 0:
         shape[0] = 0
-    if ax.keeps_memory(axes, step) and shape.count(-1) <= 1:
+    # A weight may get its shape from its reader: through a transpose, but not through a Reshape.
+    deferred = ref.node.is_variable and min(ref.node.integers("__shape__"), default=1) < 1
+    if ax.keeps_memory(axes, step) and shape.count(-1) <= 1 and not deferred:
         return apply("Reshape", name, ref, shape=tuple(shape), **{AXES: step})
-    return apply("transpose", name, ref, axes=step, **{REASON: reason})
+    return apply("transpose", name, ref, axes=step, **{AXES: reason and step, REASON: reason})
 
 
-class Site:
-    """One node of the old graph, as its rule sees it."""
+class NodeVisit:
+    """One node of the old graph as its rule sees it, with the means to build its replacement."""
 
     def __init__(self, builder: Builder, node: Node, outputs: int) -> None:
         self.builder, self.node, self._outputs = builder, node, outputs
@@ -135,4 +146,4 @@ class Site:
 
     def as_it_was(self, because: str, axes: str = "") -> list[Tensor]:
         """The node unchanged, on inputs in the order that it had them in."""
-        return self.result(self.node.but(self.inputs(because=because)), axes)
+        return self.result(self.node.replace(self.inputs(because=because)), axes)

@@ -1,6 +1,6 @@
 """Runs real networks' pooling layers on whatever `Pooling` is, and saves results and times.
 
-Run as a script, so that it does not import mxpool by itself: ``layers.py OUTPUT [--mxpool]``.
+Run as a script, so that it does not import mxpool by itself: ``measure.py OUTPUT [--mxpool]``.
 """
 
 import importlib

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mxpool.core import parsing
+from mxpool.ops.registry import OPERATORS
 
 from ..errors import GraphError
 from ..ir import Node
 from . import axes as ax
 from .axes import Order
-from .layers import CONVOLUTIONS, FOLDED, rectify
+from .builder import AXES, NodeVisit, Tensor, is_inserted
+from .channel_rules import FOLDED, rectify
 from .rules import Rule
-from .site import AXES, REASON, Site, Tensor
 
 
 class Transpose(Rule):
@@ -29,29 +30,29 @@ class Transpose(Rule):
     def reorders(self, node: Node, rank: int) -> Order:
         return self.order(node, rank)
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        rank = len(site.data.axes)
-        order = self.order(site.node, rank)
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        rank = len(visit.data.axes)
+        order = self.order(visit.node, rank)
         if not order:
-            return site.as_it_was("has data of unknown rank")
+            return visit.as_it_was("has data of unknown rank")
         if sorted(order) != list(range(rank or len(order))):
-            raise GraphError(f"{site.node} has axes {order}, which do not fit its data")
-        tensor = replace(site.data.transposed(order), name=site.node.name)
-        if tensor.ref.node.is_variable and _shields(site):
-            return [replace(tensor, ref=site.builder.copy(tensor))]
+            raise GraphError(f"{visit.node} has axes {order}, which do not fit its data")
+        tensor = replace(visit.data.transposed(order), name=visit.node.name)
+        if tensor.ref.node.is_variable and _needs_copy(visit):
+            return [replace(tensor, ref=visit.builder.copy(tensor))]
         return [tensor]
 
 
-def _shields(site: Site) -> bool:
-    """Whether a model's own transpose of a variable stands before one of stock's operators.
+def _needs_copy(visit: NodeVisit) -> bool:
+    """Whether this is a model's own transpose of a variable, before one of stock's operators.
 
     Several of those, such as `clip` and `mean`, get a gradient wrong if they must add to it. So
     none may come to read a variable that it did not read before.
     """
-    if site.node.attrs.keys() & {REASON, AXES}:
+    if is_inserted(visit.node):
         return False
-    readers = site.builder.readers[site.node]
-    return any(node.op not in (*CONVOLUTIONS, "Pooling", "BatchNorm") for node, _ in readers)
+    readers = visit.builder.readers[visit.node]
+    return not all(node.op in OPERATORS or node.op == "BatchNorm" for node, _ in readers)
 
 
 class SwapAxes(Transpose):
@@ -67,21 +68,21 @@ class SwapAxes(Transpose):
 class Flatten(Rule):
     """Needs each sample's values in their old sequence, which many orders keep."""
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        data, because = site.data, "needs the features in their original sequence"
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        data, because = visit.data, "needs the features in their original sequence"
         kept = data.stored_at(0) == 0 and ax.keeps_memory(data.axes, data.order)
-        return site.result(site.node.but(site.inputs([data.ref] * kept, because)), "NX")
+        return visit.result(visit.node.replace(visit.inputs([data.ref] * kept, because)), "NX")
 
 
 class Dense(Flatten):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return slot == 0 and not node.flag("flatten", True)
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        if site.node.flag("flatten", True):
-            return super().rewrite(site)
-        axes = site.data.axes
-        return site.as_it_was("works on the last axis", axes[:-1] + axes[-1:].upper())
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        if visit.node.flag("flatten", True):
+            return super().rewrite(visit)
+        axes = visit.data.axes
+        return visit.as_it_was("works on the last axis", axes[:-1] + axes[-1:].upper())
 
 
 class Reshape(Transpose):
@@ -90,24 +91,24 @@ class Reshape(Transpose):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return AXES in node.attrs
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        node, axes = site.node, site.data.axes
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        node, axes = visit.node, visit.data.axes
         if AXES in node.attrs:
-            return super().rewrite(site)
+            return super().rewrite(visit)
         codes = node.integers("shape")
         if node.flag("reverse"):
             axes = ax.reshaped(axes[::-1], codes[::-1])[::-1]
         else:
             axes = ax.reshaped(axes, codes)
-        return site.as_it_was("needs the values in their original sequence", axes)
+        return visit.as_it_was("needs the values in their original sequence", axes)
 
 
 class ReshapeLike(Rule):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return slot == 1 and FOLDED in node.attrs
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        node, like = site.node, site.operands[1]
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        node, like = visit.node, visit.operands[1]
         inner = node.inputs[0].node
         if (
             FOLDED in node.attrs
@@ -115,22 +116,22 @@ class ReshapeLike(Rule):
             and len(inner.inputs) == 2
             and like.axes
         ):
-            slopes = site.builder[inner.inputs[1]]
-            return rectify(site, replace(inner, name=node.name), like, slopes, len(like.axes) - 1)
+            slopes = visit.builder[inner.inputs[1]]
+            return rectify(visit, replace(inner, name=node.name), like, slopes, len(like.axes) - 1)
         in_part = any(node.integers(f"{s}hs_{end}") for s in "lr" for end in ("begin", "end"))
         because = "needs the values in their original sequence"
-        return site.as_it_was(because, "" if in_part else like.axes)
+        return visit.as_it_was(because, "" if in_part else like.axes)
 
 
 class ExpandDims(Rule):
-    def rewrite(self, site: Site) -> list[Tensor]:
-        axes = site.data.axes
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        axes = visit.data.axes
         if axes:
-            at = site.axis(site.node.get("axis", parsing.integer, 0), len(axes) + 1)
+            at = visit.axis(visit.node.get("axis", parsing.integer, 0), len(axes) + 1)
             axes = f"{axes[:at]}x{axes[at:]}"
-        return site.as_it_was("changes the rank", axes)
+        return visit.as_it_was("changes the rank", axes)
 
 
 class Constant(Rule):
-    def rewrite(self, site: Site) -> list[Tensor]:
-        return site.as_it_was("has no layout rule", ax.of_shape(site.node.integers("shape")))
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        return visit.as_it_was("has no layout rule", ax.of_shape(visit.node.integers("shape")))

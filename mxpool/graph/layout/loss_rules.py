@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..ir import Node
+from .builder import NodeVisit, Tensor
 from .rules import Elementwise, Rule
-from .site import Site, Tensor
 
 REGRESSIONS = ["LinearRegressionOutput", "LogisticRegressionOutput", "MAERegressionOutput"]
 
@@ -17,14 +17,16 @@ class Regression(Rule):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return True
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        return site.as_it_was("pairs values with labels in their original sequence", site.data.axes)
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        return visit.as_it_was(
+            "pairs values with labels in their original sequence", visit.data.axes
+        )
 
 
 class MakeLoss(Elementwise):
     """What it takes for the batch size is the product of all the lengths but the last."""
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        if site.node.attrs.get("normalization") == "batch":
-            return site.as_it_was("scales its gradient by the last axis", site.data.axes)
-        return super().rewrite(site)
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        if visit.node.attrs.get("normalization") == "batch":
+            return visit.as_it_was("scales its gradient by the last axis", visit.data.axes)
+        return super().rewrite(visit)

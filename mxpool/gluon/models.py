@@ -23,7 +23,7 @@ def _is_symbol(model: Any) -> bool:
 
 
 def _converted(model: Any, goal: Goal) -> Any:
-    return rewrite(model, goal) if _is_symbol(model) else convert(model, goal)
+    return rewrite(model, goal).symbol if _is_symbol(model) else convert(model, goal)
 
 
 def to_channels_last(

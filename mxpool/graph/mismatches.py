@@ -1,52 +1,51 @@
-"""Arrays that do not arrive as a graph's layouts say: flat labels, and images in another layout."""
+"""Arrays that do not match a graph's layouts: flat labels, and images in the other layout."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import mxnet as mx
 
 from mxpool.core.layout import LAYOUTS, Layout, Shape
 
+from .context import Context
 from .errors import REFUSALS, cause_of
-from .inference import infer
 from .ir import Graph, Node, Ref
 from .layout.axes import moving_channels
-from .layout.losses import REGRESSIONS
+from .layout.builder import is_inserted
+from .layout.loss_rules import REGRESSIONS
 from .layout.report import report
 from .layout.rewrite import Variables
-from .layout.site import REASON
 
 
-def with_flat_labels(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
-    """Without the transpose of any regression's label that turns out not to be an image.
-
-    The rewrite takes a label of unknown rank for an image. One of another rank is as it always was.
-    """
+def _label_transposes(graph: Graph) -> list[Node]:
     labels = (node.inputs[1].node for node in graph.nodes if node.op in REGRESSIONS)
-    flat = {
-        node
-        for node in labels
-        if REASON in node.attrs
-        and _rank(node.inputs[0], graph, shapes) not in (0, len(node.integers("axes")))
-    }
-
-    def rebuild(node: Node, new: Callable[[Ref], Ref]) -> Node | list[Ref]:
-        return [new(node.inputs[0])] if node in flat else node.but(map(new, node.inputs))
-
-    return graph.rebuilt(rebuild) if flat else graph
+    return [node for node in labels if node.op == "transpose" and is_inserted(node)]
 
 
-def _rank(ref: Ref, graph: Graph, shapes: Mapping[str, Shape]) -> int:
-    if ref.node.is_variable:
-        return len(shapes.get(ref.node.name, ()))
-    return infer(Graph([ref], graph.attrs), shapes, {})[ref.node].rank
+def transposes_labels(graph: Graph) -> bool:
+    return bool(_label_transposes(graph))
+
+
+def restore_flat_labels(graph: Graph, context: Context) -> Graph:
+    """Removes the transpose of any regression's label that turns out not to be an image.
+
+    The layout rewrite takes a label of unknown rank for an image, but a flat one is valid too.
+    """
+
+    def rank(ref: Ref) -> int:  # from its own sources, since inference fails at such a transpose
+        return context.types(Graph([ref], graph.attrs))[ref].rank
+
+    transposes = _label_transposes(graph)
+    flat = {n for n in transposes if rank(n.inputs[0]) not in (0, len(n.integers("axes")))}
+    return graph.rebuilt(lambda node, inputs: inputs if node in flat else None)
 
 
 def _fits(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
+    context = Context(False, shapes, {})
     try:
-        infer(with_flat_labels(graph, shapes), shapes, {})
+        context.types(restore_flat_labels(graph, context))
     except REFUSALS:
         return False
     return True

@@ -12,10 +12,9 @@ from mxpool.core.parameters import visible
 
 from ..ir import Graph, Node, Ref, apply
 from . import axes as ax
+from .builder import NodeVisit, Tensor
 from .rules import Along, Elementwise, Rule
-from .site import Site, Tensor
 
-CONVOLUTIONS = ["Convolution", "Deconvolution"]
 ADAPTIVE = "_contrib_AdaptiveAvgPooling2D"
 #: On the `reshape_like` that ends a channels-last PReLU.
 FOLDED = "__folded__"
@@ -38,16 +37,6 @@ def declared_layout(node: Node, rank: int = 0) -> Layout | None:
     return Layout(spatial) if 1 <= spatial <= 3 else None
 
 
-def channels_last_convolution(node: Node) -> Layout | None:
-    """Its layout, if the node is one, or a channels-last deconvolution."""
-    layout = LAYOUTS.get(node.attrs.get("layout", "")) if node.op in CONVOLUTIONS else None
-    return layout if layout and layout.channels_last else None
-
-
-def weight_is_channels_first(node: Node, layout: Layout) -> bool:
-    return not layout.channels_last or node.attrs.get("weight_layout", "").startswith("OI")
-
-
 @dataclass
 class Windowed(Rule):
     """Has a `layout` attribute, which its first `count` inputs and all its outputs follow."""
@@ -61,40 +50,48 @@ class Windowed(Rule):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return slot < self.count
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        old = declared_layout(site.node, len(site.data.axes))
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        old = declared_layout(visit.node, len(visit.data.axes))
         if old is None:
-            return site.as_it_was("has data of unknown rank; give it a layout")
-        new = Layout(old.rank, site.builder.last)
+            return visit.as_it_was("has data of unknown rank; give it a layout")
+        new = Layout(old.rank, visit.builder.last)
         order, because = ax.moving_channels(old, new.channels_last), f"runs in {new}"
-        arranged = [site.stored(tensor, order, because) for tensor in site.operands[: self.count]]
+        arranged = [visit.stored(tensor, order, because) for tensor in visit.operands[: self.count]]
         if order:
-            node = self.relaid(site, arranged, old, new)
+            node = self.in_new_layout(visit, arranged, old, new)
         else:
-            node = site.node.but(site.inputs(arranged, because))
-        axes = ax.with_unit(ax.of_layout(old), self.unit_axes(site, old), True)
-        return site.results(node, axes, order)
+            node = visit.node.replace(visit.inputs(arranged, because))
+        axes = ax.with_unit(ax.of_layout(old), self.unit_axes(visit, old), True)
+        return visit.results(node, axes, order)
 
-    def relaid(self, site: Site, arranged: list[Ref], old: Layout, new: Layout) -> Node:
-        return site.node.but(site.inputs(arranged), layout=new)
+    def in_new_layout(
+        self, visit: NodeVisit, arranged: list[Ref], old: Layout, new: Layout
+    ) -> Node:
+        return visit.node.replace(visit.inputs(arranged), layout=new)
 
-    def unit_axes(self, site: Site, layout: Layout) -> list[int]:
+    def unit_axes(self, visit: NodeVisit, layout: Layout) -> list[int]:
         return []
 
 
-class Convolution(Windowed):
+@dataclass
+class ConvolutionRule(Windowed):
     """The weight keeps its shape, so it loads from and saves to the same checkpoints."""
 
-    def relaid(self, site: Site, arranged: list[Ref], old: Layout, new: Layout) -> Node:
-        if not weight_is_channels_first(site.node, old):
-            order = ax.moving_channels(old, last=False)
-            arranged = [*arranged, site.stored(site.operands[1], order, f"runs in {new}")]
-        weight_layout = f"OI{str(new)[1:-1]}" if new.channels_last else None
-        return site.node.but(site.inputs(arranged), layout=new, weight_layout=weight_layout)
+    #: Whether it is a deconvolution.
+    transposed: bool = False
 
-    def unit_axes(self, site: Site, layout: Layout) -> list[int]:
-        node, axes = site.node, site.data.axes
-        if node.op != "Convolution" or any(node.integers("pad")) or len(axes) != layout.rank + 2:
+    def in_new_layout(
+        self, visit: NodeVisit, arranged: list[Ref], old: Layout, new: Layout
+    ) -> Node:
+        if visit.node.is_channels_last("weight"):
+            order = ax.moving_channels(old, last=False)
+            arranged = [*arranged, visit.stored(visit.operands[1], order, f"runs in {new}")]
+        weight_layout = f"OI{str(new)[1:-1]}" if new.channels_last else None
+        return visit.node.replace(visit.inputs(arranged), layout=new, weight_layout=weight_layout)
+
+    def unit_axes(self, visit: NodeVisit, layout: Layout) -> list[int]:
+        node, axes = visit.node, visit.data.axes
+        if self.transposed or any(node.integers("pad")) or len(axes) != layout.rank + 2:
             return []
         return [axis for axis in layout.spatial_axes if axes[axis].islower()]
 
@@ -103,22 +100,24 @@ def _output_size(node: Node) -> tuple[int | None, ...]:
     return node.get("output_size", parsing.integers_or_nones, tuple[int | None, ...]())
 
 
-class Pooling(Windowed):
-    def relaid(self, site: Site, arranged: list[Ref], old: Layout, new: Layout) -> Node:
-        node = site.node
+class PoolingRule(Windowed):
+    def in_new_layout(
+        self, visit: NodeVisit, arranged: list[Ref], old: Layout, new: Layout
+    ) -> Node:
+        node = visit.node
         size = _output_size(node)
         if node.op == ADAPTIVE:
             size = size or (1,)
-            return node.but(arranged, "Pooling", pool_type="avg", output_size=size, layout=new)
+            return node.replace(arranged, "Pooling", pool_type="avg", output_size=size, layout=new)
         plain = node.attrs.get("pool_type") == "avg" and not node.integers("divisor")
         if new == Layout(2) and size and None not in size and plain:  # stock has only this form
             others = dict.fromkeys(visible(node.attrs))
-            return node.but(arranged, ADAPTIVE, **others | {"output_size": size})
-        return super().relaid(site, arranged, old, new)
+            return node.replace(arranged, ADAPTIVE, **others | {"output_size": size})
+        return super().in_new_layout(visit, arranged, old, new)
 
-    def unit_axes(self, site: Site, layout: Layout) -> list[int]:
-        whole = (1,) * (site.node.flag("global_pool") or site.node.op == ADAPTIVE)
-        size = _output_size(site.node) or whole
+    def unit_axes(self, visit: NodeVisit, layout: Layout) -> list[int]:
+        whole = (1,) * (visit.node.flag("global_pool") or visit.node.op == ADAPTIVE)
+        size = _output_size(visit.node) or whole
         sizes = size * layout.rank if len(size) == 1 else size
         return [axis for axis, n in zip(layout.spatial_axes, sizes, strict=False) if n == 1]
 
@@ -130,7 +129,7 @@ def _with_channels_at(axis: int, rank: int) -> str:
     return ""
 
 
-class BatchNorm(Along):
+class BatchNormRule(Along):
     def __init__(self) -> None:
         super().__init__("axis", 1, count=1)
 
@@ -140,39 +139,41 @@ class BatchNorm(Along):
     def expects(self, node: Node, rank: int) -> str:
         return _with_channels_at(self.channel_axis(node), rank)
 
-    def rewrite(self, site: Site) -> list[Tensor]:
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         # Stock fuses any BatchNorm that follows a convolution as if it were over the channels.
-        axes = site.data.axes
-        if axes and axes[site.axis(self.channel_axis(site.node), len(axes))] in "NnSs":
-            return site.as_it_was("is not over the channels", axes)
-        return super().rewrite(site)
+        axes = visit.data.axes
+        if axes and axes[visit.axis(self.channel_axis(visit.node), len(axes))] in "NnSs":
+            return visit.as_it_was("is not over the channels", axes)
+        return super().rewrite(visit)
 
-    def outputs(self, site: Site, node: Node, data: Tensor, chosen: list[int]) -> list[Tensor]:
-        return site.result(node, data.axes, data.order)
+    def outputs(
+        self, visit: NodeVisit, node: Node, data: Tensor, chosen: list[int]
+    ) -> list[Tensor]:
+        return visit.result(node, data.axes, data.order)
 
 
 class LeakyReLU(Elementwise):
     def __init__(self) -> None:
         super().__init__(count=1)
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        if len(site.operands) == 1 or site.operands[1].axes == "x":
-            return super().rewrite(site)
-        return rectify(site, site.node, site.data, site.operands[1], axis=1)
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        if len(visit.operands) == 1 or visit.operands[1].axes == "x":
+            return super().rewrite(visit)
+        return rectify(visit, visit.node, visit.data, visit.operands[1], axis=1)
 
 
-def rectify(site: Site, node: Node, data: Tensor, slopes: Tensor, axis: int) -> list[Tensor]:
+def rectify(visit: NodeVisit, node: Node, data: Tensor, slopes: Tensor, axis: int) -> list[Tensor]:
     """PReLU, with a slope per position along `axis`. Stock wants that to be the second axis."""
     last, because = len(data.axes) - 1, "has its slopes along the second axis"
     order = data.order if len(slopes.axes) <= 1 and data.stored_at(axis) in (1, last) else ()
-    x, gamma = site.stored(data, order, because), site.stored(slopes, (), because)
+    x, gamma = visit.stored(data, order, because), visit.stored(slopes, (), because)
     if (order.index(axis) if order else axis) == 1:
-        return site.result(node.but([x, gamma]), data.axes, order)
-    fresh_name = site.builder.fresh_name
+        return visit.result(node.replace([x, gamma]), data.axes, order)
+    fresh_name = visit.builder.fresh_name
     rows = apply("Reshape", fresh_name(f"{node.name}_rows"), x, shape=(-1, 0), reverse=True)
-    y = replace(node, name=fresh_name(f"{node.name}_rectified")).but([rows, gamma])
+    y = replace(node, name=fresh_name(f"{node.name}_rectified")).replace([rows, gamma])
     folded = apply("reshape_like", node.name, Ref(y), x, **{FOLDED: True})
-    return site.result(folded.node, data.axes, order)
+    return visit.result(folded.node, data.axes, order)
 
 
 @dataclass
@@ -192,20 +193,20 @@ class OneOrder(Rule):
     def shares_axes(self, node: Node, slot: int) -> bool:
         return self.count is None or slot < self.count
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        axes = site.data.axes
-        axes = axes if ax.is_spatial(axes) else self.expects(site.node, len(axes)) or axes
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        axes = visit.data.axes
+        axes = axes if ax.is_spatial(axes) else self.expects(visit.node, len(axes)) or axes
         because = "runs channels-first only" if self.channels_first else "has no layout rule"
-        return site.as_it_was(because, axes.upper())
+        return visit.as_it_was(because, axes.upper())
 
 
 class Tile(OneOrder):
     broadcasts = True
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        axes = site.data.axes.upper()
-        rank = len(site.node.integers("reps"))
-        return site.as_it_was("has no layout rule", axes and axes.rjust(rank, "X"))
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        axes = visit.data.axes.upper()
+        rank = len(visit.node.integers("reps"))
+        return visit.as_it_was("has no layout rule", axes and axes.rjust(rank, "X"))
 
 
 class Custom(OneOrder):
@@ -213,19 +214,19 @@ class Custom(OneOrder):
 
     broadcasts = True
 
-    def rewrite(self, site: Site) -> list[Tensor]:
-        axes = site.data.axes if site.operands else ""
-        keeps = ax.is_spatial(axes) and self._keeps_shape(site, len(axes))
-        return site.as_it_was("has no layout rule", axes.upper() if keeps else "")
+    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        axes = visit.data.axes if visit.operands else ""
+        keeps = ax.is_spatial(axes) and self._keeps_shape(visit, len(axes))
+        return visit.as_it_was("has no layout rule", axes.upper() if keeps else "")
 
-    def _keeps_shape(self, site: Site, rank: int) -> bool:
+    def _keeps_shape(self, visit: NodeVisit, rank: int) -> bool:
         shape = tuple(range(4, 4 * rank + 1, 4))
-        alike = [tensor.axes.upper() == site.data.axes.upper() for tensor in site.operands]
+        alike = [tensor.axes.upper() == visit.data.axes.upper() for tensor in visit.operands]
         inputs = [
             apply("null", f"input{slot}", __shape__=shape if is_alike else None)
             for slot, is_alike in enumerate(alike)
         ]
-        alone = Graph([Ref(site.node.but(inputs))], site.builder.old.attrs).symbol()
+        alone = Graph([Ref(visit.node.replace(inputs))], visit.builder.old.attrs).symbol()
         try:
             return bool(alone.infer_shape_partial()[1] == [shape])
         except mx.MXNetError:

@@ -14,12 +14,13 @@ from mxpool.core.layout import Shape
 
 from .errors import GraphError
 from .ir import Graph, Node
-from .layout import layers, rules
+from .layout.channel_rules import ConvolutionRule, Windowed, declared_layout
+from .layout.rules import Elementwise
 from .layout.table import rule_for
 
 
 class _Channels(NamedTuple):
-    """A length or a rank of 0 is not known, here and in a shape that is needed."""
+    """How many channels a tensor has, and where. A length or a rank of 0 is not known."""
 
     length: int = 0
     axis: int = 0
@@ -36,26 +37,28 @@ def _number(node: Node, name: str, default: int = 0) -> int:
 def _channels(node: Node, inputs: list[_Channels]) -> _Channels:
     """Of the node's first output."""
     rule, data = rule_for(node), inputs[0] if inputs else _Channels()
-    if isinstance(rule, layers.Windowed) and (layout := layers.declared_layout(node, data.rank)):
+    if isinstance(rule, Windowed) and (layout := declared_layout(node, data.rank)):
         length = _number(node, "num_filter") or data.along(layout.channel_axis)
         return _Channels(length, layout.channel_axis, layout.rank + 2)
     if node.op == "FullyConnected" and node.flag("flatten", True):
         return _Channels(_number(node, "num_hidden"), 1, 2)
     if node.op == "Concat" and all(each.along(_number(node, "dim", 1)) for each in inputs):
         return data._replace(length=sum(each.length for each in inputs))
-    keeps = type(rule) is rules.Elementwise or node.op in ("BatchNorm", "Dropout", "LeakyReLU")
+    keeps = type(rule) is Elementwise or node.op in ("BatchNorm", "Dropout", "LeakyReLU")
     return data if keeps else _Channels()
 
 
 def _needed(node: Node, data: _Channels, given: list[Shape | None]) -> Iterator[Shape]:
-    """The shape of each input after the data, given the shapes of those that are parameters."""
-    if node.op in layers.CONVOLUTIONS and (layout := layers.declared_layout(node)):
+    """The shapes of the inputs after the data, with 0 for any length, given the parameters'."""
+    rule = rule_for(node)
+    if isinstance(rule, ConvolutionRule) and (layout := declared_layout(node)):
         outer, inner = filters, _ = _number(node, "num_filter"), data.along(layout.channel_axis)
-        if node.op == "Deconvolution":
+        if rule.transposed:
             outer, inner = inner, outer
         inner, kernel = inner // max(_number(node, "num_group", 1), 1), node.integers("kernel")
-        first = layers.weight_is_channels_first(node, layout)
-        yield (outer, inner, *kernel) if first else (outer, *kernel, inner)
+        yield (
+            (outer, *kernel, inner) if node.is_channels_last("weight") else (outer, inner, *kernel)
+        )
         yield (filters,)
     elif node.op == "FullyConnected":
         yield (_number(node, "num_hidden"), data.length if data.rank == 2 else 0)

@@ -1,0 +1,45 @@
+"""The passes that fit a graph to its device and dtypes, just before MXNet compiles it.
+
+A graph that is saved or handed to the user is never fused, so it is the same for any device. What
+runs is made from it here, with the same variables and outputs, and is never saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mxnet as mx
+
+from . import fusion, lowering, mismatches
+from .context import Context
+from .ir import Graph
+
+
+class GraphPass(NamedTuple):
+    #: Returns the graph itself if it changes nothing.
+    run: Callable[[Graph, Context], Graph]
+    #: False if it would change nothing in any context, which spares the graph shape inference.
+    applies: Callable[[Graph], bool]
+
+
+PASSES = (
+    GraphPass(mismatches.restore_flat_labels, mismatches.transposes_labels),
+    GraphPass(lowering.fall_back, lowering.may_fall_back),
+    GraphPass(lowering.unfold_batch_norms, lowering.folds_batch),
+    GraphPass(fusion.fuse, fusion.may_fuse),
+)
+
+
+def needs_fitting(graph: Graph) -> bool:
+    return any(each.applies(graph) for each in PASSES)
+
+
+def fit(graph: Graph, context: Context) -> Graph:
+    fitted = graph
+    try:
+        for run in [each.run for each in PASSES if each.applies(graph)]:
+            fitted = run(fitted, context)
+    except mx.MXNetError:
+        return graph  # so that the error, when it runs, names the user's own nodes
+    return fitted
