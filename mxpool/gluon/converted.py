@@ -27,7 +27,7 @@ from mxnet.gluon.block import _flatten
 from mxpool.graph.layout.options import Goal
 
 from . import tracing
-from .imperative import Call, between_transposes, restored
+from .imperative import LastCall, between_transposes, restored
 from .state import COMPILED, HOOKS, Copier, leaves, replaced
 from .tracing import TENSORS, Example, Trace
 
@@ -38,6 +38,8 @@ _compiling = threading.RLock()
 
 
 class _Converted(HybridBlock):
+    """What all converted blocks have. A SymbolBlock needs no more, since it has just one graph."""
+
     _original: ClassVar[Any]
     #: One for each time that the block has been converted.
     _goals: ClassVar[tuple[Goal, ...]]
@@ -49,7 +51,7 @@ class _Converted(HybridBlock):
         uncompiled: Any = object.__new__(type(self))
         vars(uncompiled).update(vars(self))
         uncompiled._clear_cached_op()
-        return _blank, (self._original, self._goals), vars(uncompiled)
+        return _new_converted, (self._original, self._goals), vars(uncompiled)
 
     @functools.wraps(HybridBlock.hybridize)
     def hybridize(self, *args: Any, **kwargs: Any) -> None:
@@ -78,11 +80,17 @@ class _Traced(_Converted):
         super().__init__(*args, **kwargs)
         self._clear_cached_op()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied inner view is the view of the copied block."""
+        return (
+            super().__reduce__() if self._inner_class else (_Traced._inner, (self._scope._block,))
+        )
+
     def _clear_cached_op(self) -> None:
         super()._clear_cached_op()
         # Gluon warns of blocks that are not children, if it finds them in a dict or a list.
         self._graphs: UserDict[tuple[bool, ...], Any] = UserDict()
-        self._calls: dict[tuple[int, ...], Call] = {}
+        self._calls: dict[tuple[int, ...], LastCall] = {}
 
     def _inner(self) -> Any:
         inner: Any = object.__new__(self._inner_class or type(self))
@@ -97,6 +105,7 @@ class _Traced(_Converted):
         return tracing.rewritten(self._trace(args), self._goals)
 
     def _restored(self, args: Sequence[Any]) -> Any:
+        """The arguments as the original takes them."""
         return restored(args, self._rewritten(args).input_orders) if self._inner_class else args
 
     def forward(self, *args: Any) -> Any:
@@ -129,6 +138,7 @@ class _Traced(_Converted):
                 block._active = True
 
     def _on_symbols(self, args: Sequence[Any]) -> Any:
+        """The rewritten graph, as a part of the caller's."""
         traced = tracing.rewritten(tracing.trace(self, args, self._original), self._goals)
         outputs = iter(tracing.applied(traced, self, args))
 
@@ -146,7 +156,7 @@ class _Traced(_Converted):
         """A plain block with this mode's graph. Threads in other modes have blocks of their own."""
         if graph is None:
             in_format, traced = _flatten(args, "input")[1], self._rewritten(args)
-            graph = _running(traced, self)
+            graph = _block_for(traced, self)
             graph._in_format, graph._out_format = in_format, _flatten(traced.returned, "output")[1]
         if deferred := [each for each in graph.params.values() if each._deferred_init]:
             self._deferred_infer_shape(*args)
@@ -156,8 +166,8 @@ class _Traced(_Converted):
         graph._build_cache(*args)
         return graph
 
-    def _show(self, graph: Any) -> None:
-        """`export` and MXNet's other tools read the graph that ran last. No call reads it."""
+    def _expose(self, graph: Any) -> None:
+        """Puts the graph that ran last where `export` and other tools read it. No call does."""
         if self._inner_class:
             self.__dict__.update({name: getattr(graph, name) for name in COMPILED})
 
@@ -166,7 +176,7 @@ class _Traced(_Converted):
         with _compiling:
             graph = self._compile(args, self._graphs.get(self._mode()))
             self._graphs = UserDict({self._mode(): graph})
-            self._show(graph)
+            self._expose(graph)
 
     def _graph_for(self, args: Sequence[Any]) -> Any:
         graphs, mode = self._graphs.data, self._mode()
@@ -176,7 +186,7 @@ class _Traced(_Converted):
                     graphs[mode] = self._compile(args)
         graph = graphs[mode]
         if graph._cached_graph is not self._cached_graph:
-            self._show(graph)
+            self._expose(graph)
         return graph
 
     def _get_graph(self, *args: Any) -> Any:
@@ -190,7 +200,7 @@ class _Traced(_Converted):
         return graph._call_cached_op(*args)
 
     def _infer_attrs(self, infer_fn: str, attr: str, *args: Any) -> None:
-        _running(self._trace(args), self)._infer_attrs(infer_fn, attr, *leaves(args, TENSORS))
+        _block_for(self._trace(args), self)._infer_attrs(infer_fn, attr, *leaves(args, TENSORS))
 
     def infer_shape(self, *args: Any) -> None:
         self._original.infer_shape(self._inner(), *self._restored(args))
@@ -210,7 +220,7 @@ class _Traced(_Converted):
         self._clear_cached_op()
 
 
-def _running(traced: Trace, block: Any) -> Any:
+def _block_for(traced: Trace, block: Any) -> Any:
     """A block of this graph, with those of `block`'s parameters that it uses."""
     graph, parameters = HybridBlock(prefix=""), tracing.parameters_by_name(block)
     names = traced.symbol.list_inputs()
@@ -229,7 +239,9 @@ def _on_inner_view(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _blank(original: Any, goals: tuple[Goal, ...]) -> Any:
+def _new_converted(original: Any, goals: tuple[Goal, ...]) -> Any:
+    """An object without state, of a new subclass of the class `original`."""
+
     def subclass(base: type, goals: tuple[Goal, ...], **members: Any) -> type:
         members.update(_original=original, _goals=goals)
         return type(original.__name__, (base, original), members)
@@ -247,27 +259,27 @@ def _blank(original: Any, goals: tuple[Goal, ...]) -> Any:
 
 def convert(block: Any, goal: Goal) -> Any:
     if isinstance(block, _Converted):
-        result = _blank(block._original, (*block._goals, goal))
+        result = _new_converted(block._original, (*block._goals, goal))
     else:
-        result = _blank(type(block), (goal,))
+        result = _new_converted(type(block), (goal,))
     state = vars(result)
     state.update(vars(block), _backend=None, _backend_opts={})
     for name in ("_children", "_reg_params", "_scope", *HOOKS):
         state[name] = copy.copy(state[name])
     result._scope._block = result
     result._clear_cached_op()
-    if isinstance(block, SymbolBlock):  # which has one graph, and needs no tracing
+    if isinstance(block, SymbolBlock):
         traced = tracing.rewritten(tracing.compiled_graph(block), [goal])
         result._cached_graph = traced.inputs, traced.symbol
         return result
-    for name, value in state.items():
+    for name, value in state.items():  # such as `self.step = self.method`
         if isinstance(value, MethodType) and getattr(value.__self__, "__dict__", 0) is vars(block):
             state[name] = MethodType(value.__func__, result._inner())
     return result
 
 
 def graph_of(block: Any, args: Sequence[Any]) -> Trace:
-    """The graph that a block gives for arguments like these: by default, its last, or else one."""
+    """A block's graph for such arguments. Without any: for its last call's, or for one input."""
     if isinstance(block, SymbolBlock) or (not args and block._cached_graph):
         return tracing.compiled_graph(block, args)
     args = args or getattr(block, "_examples", ()) or [mx.sym.var("data")]

@@ -37,7 +37,6 @@ def mark_cell_weights(stock: Method) -> Method:
 
 
 def mark_graph_weights(stock: Method) -> Method:
-
     def weights(block: Any) -> list[Any]:
         names = channels_last_weights(block._cached_graph[1])
         return [parameter for name, parameter in block.params.items() if name in names]
@@ -46,7 +45,6 @@ def mark_graph_weights(stock: Method) -> Method:
 
 
 def initialize_parameter(stock: Method) -> Method:
-
     def finish(self: Any) -> None:
         if self._deferred_init and getattr(self, "_channels_last", False):
             own, ctx, default, data = self._deferred_init
@@ -70,7 +68,6 @@ def initialize_module(stock: Method) -> Method:
 
 
 def initialize_feed_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
-
     def init_params(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = self.initializer
         self.initializer = ChannelsLast(given, channels_last_weights(self.symbol))

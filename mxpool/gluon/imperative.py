@@ -1,8 +1,8 @@
 """Runs a block's own Python between the transposes that its rewritten graph has at its ends.
 
 Only a graph says which tensors are images. So the block is traced too, and traced again when its
-fingerprint has changed. A fingerprint misses a global variable, so that also happens when the
-outputs have other shapes than the last call leads one to expect.
+fingerprint has changed. A fingerprint misses global variables, so the block is also traced again
+when its outputs do not have the shapes that the last call predicts.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from .state import fingerprint, leaves, replaced
 from .tracing import Trace
 
 
-class Call(NamedTuple):
+class LastCall(NamedTuple):
     """What is remembered of the last call in one of autograd's modes, on inputs of these ranks."""
 
     fingerprint: list[Any]
@@ -31,7 +31,7 @@ class Call(NamedTuple):
     input_shapes: list[Shape]
     output_shapes: list[Shape]
 
-    def foretells(self, input_shapes: list[Shape], output_shapes: list[Shape]) -> bool:
+    def predicts(self, input_shapes: list[Shape], output_shapes: list[Shape]) -> bool:
         if input_shapes == self.input_shapes:
             return output_shapes == self.output_shapes
         return list(map(len, output_shapes)) == list(map(len, self.output_shapes))
@@ -59,7 +59,8 @@ def between_transposes(
     """`forward(*args)`, where `args` and the result are as `trace()` has them."""
     given, state = _shapes(args), fingerprint(block, args)
     kind = (mx.autograd.is_training(), mx.autograd.is_recording(), *map(len, given))
-    last: Call | None = block._calls.get(kind)
+    last: LastCall | None = block._calls.get(kind)
+    # Either of these has the orders of the inputs and the outputs.
     ends = last if last and last.fingerprint == state else trace()
     taken = ends.input_orders
     try:
@@ -67,10 +68,10 @@ def between_transposes(
     except mx.MXNetError as error:
         block._calls.pop(kind, None)
         if any(taken) and "shape" in str(error).lower():
-            error.args = (f"{str(error).rstrip()}\n{_expectation(block, given, taken)}",)
+            error.args = (f"{str(error).rstrip()}\n{_layout_hint(block, given, taken)}",)
         raise
     shapes = _shapes(result)
-    if isinstance(ends, Call) and not ends.foretells(given, shapes):
+    if isinstance(ends, LastCall) and not ends.predicts(given, shapes):
         ends = trace()
     ranks_fit = (
         len(o) in (0, len(shape)) for o, shape in zip(ends.output_orders, shapes, strict=True)
@@ -81,11 +82,11 @@ def between_transposes(
             f"{type(block).__name__} did not compute on arrays what it did on symbols, so it is "
             "not known which of its inputs and outputs are images"
         )
-    block._calls[kind] = Call(state, taken, ends.output_orders, given, shapes)
+    block._calls[kind] = LastCall(state, taken, ends.output_orders, given, shapes)
     return _transposed(result, ends.output_orders)
 
 
-def _expectation(block: Any, shapes: Sequence[Shape], orders: Sequence[Order]) -> str:
+def _layout_hint(block: Any, shapes: Sequence[Shape], orders: Sequence[Order]) -> str:
     images = (
         f"the input of shape {shape} as {Layout(len(order) - 2, order[-1] == 1)}"
         for shape, order in zip(shapes, orders, strict=True)

@@ -92,7 +92,10 @@ class Copier:
     def _object(self, value: Any) -> Any:
         kind: Any = type(value)
         result = self._made[id(value)] = kind.__new__(kind)
-        state = vars(result)
+        if id(vars(value)) in self._made:  # a converted block and its inner view share their state
+            object.__setattr__(result, "__dict__", self._made[id(vars(value))])
+            return result
+        state = self._made[id(vars(value))] = vars(result)
         state.update(vars(value))
         if isinstance(value, Block):
             self.blocks.append(result)
@@ -121,7 +124,7 @@ def _contents(cell: CellType) -> list[Any]:
 
 
 @contextmanager
-def random_state_kept() -> Iterator[None]:
+def preserving_random_state() -> Iterator[None]:
     """A block may draw from the global generators, as stochastic depth does to skip a layer."""
     python, numpy = random.getstate(), np.random.get_state()
     try:

@@ -19,7 +19,7 @@ from mxpool.graph.layout.axes import Order
 from mxpool.graph.layout.options import Goal
 from mxpool.graph.layout.rewrite import Variables, rewrite
 
-from .state import Copier, leaves, random_state_kept, replaced
+from .state import Copier, leaves, preserving_random_state, replaced
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def trace(block: Any, args: Sequence[Any], kind: Any = None, imperative: bool = 
     inputs = [mx.sym.var(name).as_np_ndarray() if numpy else mx.sym.var(name) for name in names]
     unused = iter(inputs)
     try:
-        with random_state_kept():
+        with preserving_random_state():
             returned = scratch.forward(*replaced(args, TENSORS, lambda _: next(unused)))
     except (AttributeError, NotImplementedError, mx.base.NotImplementedForSymbol) as error:
         raise GraphError(

@@ -6,7 +6,7 @@ import re
 
 import mxnet as mx
 
-#: MXNet picks an exception's type by the start of the message, and may not be able to decode that.
+#: What a call into MXNet may raise. It picks the type by the start of the error's message.
 REFUSALS = (mx.MXNetError, ValueError, TypeError, IndexError, AttributeError, NotImplementedError)
 
 

@@ -144,6 +144,6 @@ class NodeVisit:
         """Every output of a new node, all alike."""
         return [Tensor(Ref(node, n), self.node.name, axes, order) for n in range(self._outputs)]
 
-    def as_it_was(self, because: str, axes: str = "") -> list[Tensor]:
+    def unchanged(self, because: str, axes: str = "") -> list[Tensor]:
         """The node unchanged, on inputs in the order that it had them in."""
         return self.result(self.node.replace(self.inputs(because=because)), axes)

@@ -53,7 +53,7 @@ class Windowed(Rule):
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         old = declared_layout(visit.node, len(visit.data.axes))
         if old is None:
-            return visit.as_it_was("has data of unknown rank; give it a layout")
+            return visit.unchanged("has data of unknown rank; give it a layout")
         new = Layout(old.rank, visit.builder.last)
         order, because = ax.moving_channels(old, new.channels_last), f"runs in {new}"
         arranged = [visit.stored(tensor, order, because) for tensor in visit.operands[: self.count]]
@@ -143,7 +143,7 @@ class BatchNormRule(Along):
         # Stock fuses any BatchNorm that follows a convolution as if it were over the channels.
         axes = visit.data.axes
         if axes and axes[visit.axis(self.channel_axis(visit.node), len(axes))] in "NnSs":
-            return visit.as_it_was("is not over the channels", axes)
+            return visit.unchanged("is not over the channels", axes)
         return super().rewrite(visit)
 
     def outputs(
@@ -159,11 +159,14 @@ class LeakyReLU(Elementwise):
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         if len(visit.operands) == 1 or visit.operands[1].axes == "x":
             return super().rewrite(visit)
-        return rectify(visit, visit.node, visit.data, visit.operands[1], axis=1)
+        return prelu(visit, visit.node, visit.data, visit.operands[1], axis=1)
 
 
-def rectify(visit: NodeVisit, node: Node, data: Tensor, slopes: Tensor, axis: int) -> list[Tensor]:
-    """PReLU, with a slope per position along `axis`. Stock wants that to be the second axis."""
+def prelu(visit: NodeVisit, node: Node, data: Tensor, slopes: Tensor, axis: int) -> list[Tensor]:
+    """With a slope per position along `axis`, which stock wants second.
+
+    If it is stored last, the other axes are folded into one for the call.
+    """
     last, because = len(data.axes) - 1, "has its slopes along the second axis"
     order = data.order if len(slopes.axes) <= 1 and data.stored_at(axis) in (1, last) else ()
     x, gamma = visit.stored(data, order, because), visit.stored(slopes, (), because)
@@ -177,8 +180,8 @@ def rectify(visit: NodeVisit, node: Node, data: Tensor, slopes: Tensor, axis: in
 
 
 @dataclass
-class OneOrder(Rule):
-    """Runs in no order but the one it had. Its output's axes mean what its input's do."""
+class FixedOrder(Rule):
+    """Runs only in the order that it had. Its output's axes mean what its input's do."""
 
     #: Whether that order is channels-first, and for how many spatial axes if it is always the same.
     channels_first: bool = False
@@ -197,19 +200,19 @@ class OneOrder(Rule):
         axes = visit.data.axes
         axes = axes if ax.is_spatial(axes) else self.expects(visit.node, len(axes)) or axes
         because = "runs channels-first only" if self.channels_first else "has no layout rule"
-        return visit.as_it_was(because, axes.upper())
+        return visit.unchanged(because, axes.upper())
 
 
-class Tile(OneOrder):
+class TileRule(FixedOrder):
     broadcasts = True
 
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         axes = visit.data.axes.upper()
         rank = len(visit.node.integers("reps"))
-        return visit.as_it_was("has no layout rule", axes and axes.rjust(rank, "X"))
+        return visit.unchanged("has no layout rule", axes and axes.rjust(rank, "X"))
 
 
-class Custom(OneOrder):
+class Custom(FixedOrder):
     """An operator written in Python. It keeps the meaning of the axes if it keeps their lengths."""
 
     broadcasts = True
@@ -217,7 +220,7 @@ class Custom(OneOrder):
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         axes = visit.data.axes if visit.operands else ""
         keeps = ax.is_spatial(axes) and self._keeps_shape(visit, len(axes))
-        return visit.as_it_was("has no layout rule", axes.upper() if keeps else "")
+        return visit.unchanged("has no layout rule", axes.upper() if keeps else "")
 
     def _keeps_shape(self, visit: NodeVisit, rank: int) -> bool:
         shape = tuple(range(4, 4 * rank + 1, 4))

@@ -78,7 +78,7 @@ def _evidence(
     readers: Mapping[Node, list[tuple[Node, int]]],
     known: Builder | None,
 ) -> Iterator[tuple[Evidence, Layout]]:
-    """Each layer for images that a variable's axes reach, and each `known` image that they meet.
+    """Each image operator that a variable's axes reach, and each `known` image that they meet.
 
     A variable that is broadcast on the way may have fewer axes than the image. So then its `rank`
     must be the same, or if that is 0, it must be a main input.
@@ -91,10 +91,10 @@ def _evidence(
             rule = rule_for(node)
             if not rule.shares_axes(node, slot) or _is_weight(node, slot):
                 continue
-            loose, onward = broadcast or rule.broadcasts, (*path, node)
-            if loose and not (rank or is_main):
+            widened, onward = broadcast or rule.broadcasts, (*path, node)
+            if widened and not (rank or is_main):
                 continue
-            any_rank = not rank or not (loose or any(rule_for(each).flattens for each in onward))
+            any_rank = not rank or not (widened or any(rule_for(each).flattens for each in onward))
             if not (axes := rule.expects(node, rank)):
                 kind, axes = Evidence.OTHER_IMAGE, known[Ref(node)].axes if known else ""
             else:
@@ -102,10 +102,10 @@ def _evidence(
             if (any_rank or len(axes) == rank) and (layout := ax.layout_of(_before(onward, axes))):
                 yield kind, layout
             # Paths that transpose the variable differently may meet, and each is followed.
-            way = (node, loose, *(_before(onward, "01234"[:n]) for n in (3, 4, 5)))
+            way = (node, widened, *(_before(onward, "01234"[:n]) for n in (3, 4, 5)))
             if kind < Evidence.IMAGE_OPERATOR and way not in seen:
                 seen.add(way)
-                queue.append((node, onward, loose))
+                queue.append((node, onward, widened))
 
 
 def _is_weight(node: Node, slot: int) -> bool:

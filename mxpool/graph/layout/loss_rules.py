@@ -18,15 +18,15 @@ class Regression(Rule):
         return True
 
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
-        return visit.as_it_was(
+        return visit.unchanged(
             "pairs values with labels in their original sequence", visit.data.axes
         )
 
 
 class MakeLoss(Elementwise):
-    """What it takes for the batch size is the product of all the lengths but the last."""
+    """Takes the product of all the lengths but the last for the batch size."""
 
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         if visit.node.attrs.get("normalization") == "batch":
-            return visit.as_it_was("scales its gradient by the last axis", visit.data.axes)
+            return visit.unchanged("scales its gradient by the last axis", visit.data.axes)
         return super().rewrite(visit)

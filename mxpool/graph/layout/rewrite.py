@@ -54,7 +54,7 @@ class AxisFlow:
         readers = self.graph.readers()
         sought = [node for node in self.graph.variables if node.name in self.inputs]
         builder: Builder | None = None
-        # What the images of one round lead to is known in the next.
+        # Strong evidence first. A round's images make others known, for inputs that meet them.
         while sought:
             found = self._surest_images(sought, readers, builder)
             if builder and not found:
@@ -65,7 +65,7 @@ class AxisFlow:
             if sought:
                 builder = self.run(last=False, orders={})
         #: A block's inputs that are images or not, depending on a rank that is not known.
-        self.doubtful = [
+        self.ambiguous = [
             node.name
             for node in sought
             if re.fullmatch(r"data\d+", node.name)
@@ -102,7 +102,7 @@ class AxisFlow:
         for node in self.graph.nodes:
             if node.is_variable:
                 axes, order = self.axes[node.name], orders.get(node.name, ())
-                variable = _arriving(node, axes, order)
+                variable = _declared_in_order(node, axes, order)
                 builder.define(node, [Tensor(Ref(variable), node.name, axes, order)])
             else:
                 builder.define(
@@ -111,7 +111,7 @@ class AxisFlow:
         return builder
 
 
-def _arriving(variable: Node, axes: str, order: Order) -> Node:
+def _declared_in_order(variable: Node, axes: str, order: Order) -> Node:
     """The variable, describing an array in this order."""
     if not order:
         return variable
@@ -135,7 +135,7 @@ class Rewritten(NamedTuple):
 def rewrite(symbol: Any, goal: Goal, variables: Variables | None = None) -> Rewritten:
     named = list(goal.input_layout) if isinstance(goal.input_layout, Mapping) else []
     flow = AxisFlow(symbol, variables or Variables(), named)
-    for name in flow.doubtful:
+    for name in flow.ambiguous:
         if not goal.decides(name):
             raise GraphError(
                 f"input {name!r} is broadcast against an image, and may be one or not; give "

@@ -23,7 +23,7 @@ class Rule:
     flattens = False
 
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
-        return visit.as_it_was("has no layout rule")
+        return visit.unchanged("has no layout rule")
 
     # The other methods serve to tell which of a graph's inputs are images.
 
@@ -89,12 +89,12 @@ class Broadcast(Elementwise):
         if not all(tensor.axes for tensor in visit.operands):
             axes = common_axes(visit.operands).upper()
             because = "has an input of unknown rank; give that variable a shape"
-            return visit.as_it_was(because, axes if ax.is_spatial(axes) else "")
+            return visit.unchanged(because, axes if ax.is_spatial(axes) else "")
         rank = max(len(tensor.axes) for tensor in visit.operands)
         widest = [tensor for tensor in visit.operands if len(tensor.axes) == rank]
         if not common_order(widest, visit.builder.last):
             aligned = [replace(t, axes=t.axes.rjust(rank, "x")) for t in visit.operands]
-            return visit.as_it_was("needs its inputs in one order", common_axes(aligned))
+            return visit.unchanged("needs its inputs in one order", common_axes(aligned))
         return self.flow(visit, [_with_rank(visit, tensor, rank) for tensor in visit.operands])
 
 
@@ -117,7 +117,7 @@ class SameRank(Elementwise):
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         if len({len(tensor.axes) for tensor in visit.operands}) > 1:
             axes = visit.operands[-1].axes
-            return visit.as_it_was("has inputs that may differ in rank", axes)
+            return visit.unchanged("has inputs that may differ in rank", axes)
         return super().rewrite(visit)
 
 
@@ -155,7 +155,7 @@ class Along(Elementwise):
 
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         if self.named(visit.node) is None:
-            return visit.as_it_was("flattens its data")
+            return visit.unchanged("flattens its data")
         return super().rewrite(visit)
 
     def finish(self, visit: NodeVisit, node: Node, data: Tensor) -> list[Tensor]:
@@ -174,7 +174,7 @@ class Along(Elementwise):
 class Softmax(Along):
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         if len(visit.operands) > 1:
-            return visit.as_it_was("has lengths, which follow its other axes", visit.data.axes)
+            return visit.unchanged("has lengths, which follow its other axes", visit.data.axes)
         return super().rewrite(visit)
 
 
@@ -231,7 +231,7 @@ class SliceLike(Along):
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         data, like = visit.operands
         if len(data.axes) != len(like.axes) or not ax.is_spatial(data.axes):
-            return visit.as_it_was("cuts something other than a feature map to its size", data.axes)
+            return visit.unchanged("cuts something other than a feature map to its size", data.axes)
         return super().rewrite(visit)
 
 

@@ -12,7 +12,7 @@ from ..ir import Node
 from . import axes as ax
 from .axes import Order
 from .builder import AXES, NodeVisit, Tensor, is_inserted
-from .channel_rules import FOLDED, rectify
+from .channel_rules import FOLDED, prelu
 from .rules import Rule
 
 
@@ -34,7 +34,7 @@ class Transpose(Rule):
         rank = len(visit.data.axes)
         order = self.order(visit.node, rank)
         if not order:
-            return visit.as_it_was("has data of unknown rank")
+            return visit.unchanged("has data of unknown rank")
         if sorted(order) != list(range(rank or len(order))):
             raise GraphError(f"{visit.node} has axes {order}, which do not fit its data")
         tensor = replace(visit.data.transposed(order), name=visit.node.name)
@@ -82,7 +82,7 @@ class Dense(Flatten):
         if visit.node.flag("flatten", True):
             return super().rewrite(visit)
         axes = visit.data.axes
-        return visit.as_it_was("works on the last axis", axes[:-1] + axes[-1:].upper())
+        return visit.unchanged("works on the last axis", axes[:-1] + axes[-1:].upper())
 
 
 class Reshape(Transpose):
@@ -100,7 +100,7 @@ class Reshape(Transpose):
             axes = ax.reshaped(axes[::-1], codes[::-1])[::-1]
         else:
             axes = ax.reshaped(axes, codes)
-        return visit.as_it_was("needs the values in their original sequence", axes)
+        return visit.unchanged("needs the values in their original sequence", axes)
 
 
 class ReshapeLike(Rule):
@@ -117,10 +117,10 @@ class ReshapeLike(Rule):
             and like.axes
         ):
             slopes = visit.builder[inner.inputs[1]]
-            return rectify(visit, replace(inner, name=node.name), like, slopes, len(like.axes) - 1)
+            return prelu(visit, replace(inner, name=node.name), like, slopes, len(like.axes) - 1)
         in_part = any(node.integers(f"{s}hs_{end}") for s in "lr" for end in ("begin", "end"))
         because = "needs the values in their original sequence"
-        return visit.as_it_was(because, "" if in_part else like.axes)
+        return visit.unchanged(because, "" if in_part else like.axes)
 
 
 class ExpandDims(Rule):
@@ -129,9 +129,9 @@ class ExpandDims(Rule):
         if axes:
             at = visit.axis(visit.node.get("axis", parsing.integer, 0), len(axes) + 1)
             axes = f"{axes[:at]}x{axes[at:]}"
-        return visit.as_it_was("changes the rank", axes)
+        return visit.unchanged("changes the rank", axes)
 
 
 class Constant(Rule):
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
-        return visit.as_it_was("has no layout rule", ax.of_shape(visit.node.integers("shape")))
+        return visit.unchanged("has no layout rule", ax.of_shape(visit.node.integers("shape")))

@@ -90,28 +90,28 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
         _contrib_DeformableConvolution _contrib_DeformablePSROIPooling _contrib_ROIAlign
         _contrib_ModulatedDeformableConvolution _contrib_RROIAlign depth_to_space space_to_depth
         """,
-        channel_rules.OneOrder(channels_first=True, spatial=2),
+        channel_rules.FixedOrder(channels_first=True, spatial=2),
     ),
     (
         "Correlation Crop _contrib_BilinearResize2D",
-        channel_rules.OneOrder(channels_first=True, spatial=2, count=2),
+        channel_rules.FixedOrder(channels_first=True, spatial=2, count=2),
     ),
-    ("UpSampling", channel_rules.OneOrder(channels_first=True, spatial=2, count=None)),
+    ("UpSampling", channel_rules.FixedOrder(channels_first=True, spatial=2, count=None)),
     (
         """
         BatchNorm_v1 GroupNorm InstanceNorm Pooling_v1 _contrib_BatchNormWithReLU
         _contrib_SyncBatchNorm _sg_mkldnn_conv
         """,
-        channel_rules.OneOrder(channels_first=True),
+        channel_rules.FixedOrder(channels_first=True),
     ),
     (
         """
         L2Normalization Pad SoftmaxActivation SoftmaxOutput _contrib_dequantize _contrib_quantize_v2
         _image_normalize _npi_pad broadcast_like
         """,
-        channel_rules.OneOrder(),
+        channel_rules.FixedOrder(),
     ),
-    ("tile", channel_rules.Tile()),
+    ("tile", channel_rules.TileRule()),
     ("Custom", channel_rules.Custom()),
 ]
 

@@ -373,3 +373,25 @@ def test_a_block_that_gives_symbols_other_outputs_is_refused(x):
     tail = nn.HybridLambda(lambda F, y: y if F is mx.sym else (y, y))
     with pytest.raises(GraphError, match="did not compute on arrays what it did on symbols"):
         to_channels_last(sequence(nn.MaxPool2D(), tail))(x)
+
+
+class HoldsItsMethod(nn.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.pool, self.factor, self.step = nn.MaxPool2D(1), 1, self.scale
+
+    def scale(self, x):
+        return x * self.factor * self.sign
+
+    def hybrid_forward(self, F, x):
+        self.sign = -1
+        return self.step(self.pool(x))
+
+
+@pytest.mark.parametrize("hybridize", [False, True])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_a_method_that_a_block_holds_sees_the_blocks_attributes(clone, hybridize):
+    net = clone(to_channels_last(HoldsItsMethod()))
+    net.factor = 3
+    net.hybridize(hybridize)
+    assert (net(mx.nd.ones((1, 2, 3, 4))).asnumpy() == -3).all()

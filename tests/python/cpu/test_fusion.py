@@ -321,32 +321,10 @@ def test_the_stored_graph_fuses_as_it_did_when_it_was_saved():
     running = operators(
         fitted(mx.sym.load(f"{path}-symbol.json"), np.load(f"{path}.npz")["data"].shape)
     )
-    assert [op.removeprefix("_contrib_") for op in running] == [
-        "FusedConvolution",
-        "Deconvolution",
-        "Reshape",
-        "LeakyReLU",
-        "reshape_like",
-        "Pooling",
-        "MaxUnpool",
-        "MoveChannels",
-        "LRN",
-        "MoveChannels",
-        "ConcatChannels",
-        "Pooling",
-        "Pooling",
-        "Pooling",
-        "Pooling",
-        "Pooling",
-        "FullyConnected",
-        "sigmoid",
-        "Reshape",
-        "Reshape",
-        "broadcast_mul",
-        "Pooling",
-        "slice",
-        "mean",
-        "Convolution",
-        "MoveChannels",
-        "FullyConnected",
-    ]
+    expected = """
+        FusedConvolution Deconvolution Reshape LeakyReLU reshape_like Pooling MaxUnpool
+        MoveChannels LRN MoveChannels ConcatChannels Pooling Pooling Pooling Pooling Pooling
+        FullyConnected sigmoid Reshape Reshape broadcast_mul Pooling slice mean Convolution
+        MoveChannels FullyConnected
+    """
+    assert [op.removeprefix("_contrib_") for op in running] == expected.split()

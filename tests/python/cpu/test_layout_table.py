@@ -16,7 +16,7 @@ import mxpool
 from mxpool.graph.layout import channel_rules, shape_rules, table
 
 #: These always get the order that they had, or have tests of their own with parameters.
-_ELSEWHERE = (channel_rules.OneOrder, channel_rules.Windowed, shape_rules.Constant)
+_ELSEWHERE = (channel_rules.FixedOrder, channel_rules.Windowed, shape_rules.Constant)
 ROWS = [name for name, rule in table.RULES.items() if not isinstance(rule, _ELSEWHERE)]
 
 _AXIS = [{"axis": axis} for axis in (0, 1, 2, 3)]
