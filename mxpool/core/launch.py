@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
+#: The most arrays of a call; a counter for each of up to 64 threads, and one that numbers them.
 ARRAYS, COUNTERS = 8, 65
-#: The most pieces that a call's windows are cut into, and room for a total of each.
-PIECES, SCRATCH_BYTES = 32, 32 * 512
+#: The most splits that a call's reductions are cut into, and room for a total of each.
+SPLITS, SCRATCH_BYTES = 32, 32 * 512
 #: A GPU's widest load. A launch may ask that every array start at a multiple of it.
 VECTOR_BYTES = 16
 
@@ -21,7 +22,7 @@ class Launch(NamedTuple):
     max_threads: int
     #: Roughly how long one thread takes.
     microseconds: float
-    #: What a status from it means.
+    #: The error message for a call that ends with a nonzero status.
     failure: str = ""
     #: A C function and its argument, or zeros. Whoever keeps the launch calls it when done.
     release: tuple[int, int] = (0, 0)
@@ -38,8 +39,11 @@ class Call(ctypes.Structure):
         ("threads", ctypes.c_int64),
         ("status", ctypes.c_int64),  # starts at 0; anything else afterwards is a failure
         ("arrays", ctypes.c_void_p * ARRAYS),
-        ("counters", ctypes.c_int64 * COUNTERS),  # start at 0; threads count off their shares
-        ("arrivals", ctypes.c_int64 * (PIECES // 2)),  # likewise, each window's pieces
+        ("counters", ctypes.c_int64 * COUNTERS),  # start at 0; the shares of work taken so far
+        (
+            "arrivals",
+            ctypes.c_int64 * (SPLITS // 2),
+        ),  # start at 0; each reduction's finished splits
         ("scratch", ctypes.c_void_p),  # aligned to 128 bytes
     )
 

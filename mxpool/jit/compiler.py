@@ -6,6 +6,7 @@ import hashlib
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _keep_alive: list[Any] = []
 
 
 class _CheckedFile(IndexDataCacheFile):
-    """One kernel behind a checksum. Its name stands for only one, so it needs no index or key.
+    """One kernel behind a checksum. The file's name identifies the kernel, so there is no index.
 
     Numba would run damaged code, and processes that race can leave its index pointing at the wrong
     file. Here a damaged file counts as missing, so the next compile replaces it.
@@ -57,14 +58,17 @@ class _CheckedCache(FunctionCache):
             super().save_overload(*arguments)
 
 
-def native(function: Callable[..., None], specialisation: object = None) -> int:
-    """The address of `function` as ``void f(Call*)`` or ``void f(Call*, int64)``.
+@cache
+def native(source: Callable[..., Any], *key: object) -> int:
+    """The address of a kernel, as ``void f(Call*)`` or ``void f(Call*, int64)``.
 
-    `specialisation` is all that the function is made from, besides its module and the target.
+    The kernel is ``source(*key)``, or `source` itself if there is no key. The key must hold all
+    that it is made from, besides its module and the target.
     """
+    function = source(*key) if key else source
     target = cpu_target.target_context.codegen().magic_tuple()
-    sources = fingerprint((native, function, specialisation))
-    identity = repr((numba.__version__, target, sources, specialisation))
+    sources = fingerprint((native, function, key))
+    identity = repr((numba.__version__, target, sources, key))
     digest = hashlib.sha256(identity.encode()).hexdigest()[:20]
     function.__qualname__ = f"{function.__qualname__.split('.')[0]}_{digest}"
     arguments = (types.voidptr, types.int64)[: function.__code__.co_argcount]

@@ -17,8 +17,8 @@ from numba.core.codegen import get_host_cpu_features
 class Isa:
     name: str
     vector_bytes: int
-    #: Vectors that a kernel works on at once: enough to hide latency, few enough not to spill.
-    members: int
+    #: Vectors in a register block: enough to hide latency, few enough not to spill.
+    unroll: int
     #: The narrowest element, in bits, that has masked loads and stores.
     narrowest_mask: float
     #: Whether float16 converts in hardware.
@@ -35,3 +35,8 @@ def target() -> Isa:
     if "avx2" in features:
         return Isa("AVX2", 32, 2, 32, f16c)
     return Isa("SSE", 16, 2, math.inf, f16c)
+
+
+def lanes(itemsize: int = 4) -> int:
+    """The elements in a vector, which are float32 unless said otherwise."""
+    return target().vector_bytes // itemsize

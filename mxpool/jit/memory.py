@@ -30,6 +30,20 @@ def address(base: Value, element: ir.Type, *offsets: Operand) -> Value:
     return pointer
 
 
+def given(array: Value) -> Value:
+    """Whether an optional array is there."""
+    return array.cast("ptrtoint", I64) > 0
+
+
+def local_array(element: ir.Type, count: int) -> Value:
+    """Uninitialised memory that lasts until the kernel returns."""
+    return Value(cgutils.alloca_once(builder(), element, count))
+
+
+def clear(pointer: Value, nbytes: Value) -> None:
+    cgutils.memset(builder(), address(pointer, I8).only, nbytes.only, 0)
+
+
 def _as_vector(pointer: ir.Value, lanes: int) -> ir.Value:
     return builder().bitcast(pointer, v.shaped(pointer.type.pointee, lanes).as_pointer())
 
@@ -52,7 +66,7 @@ def load_constant(pointer: Value, lanes: int = 0) -> Value:
 
 
 def promise_readable(loaded_pointer: Value, size: int) -> None:
-    """Lets loads from there leave a loop even if it might not reach them."""
+    """Promise `size` readable bytes, so that loads may be hoisted out of loops and branches."""
     loaded_pointer.only.set_metadata("dereferenceable", builder().module.add_metadata([I64(size)]))
 
 
@@ -103,7 +117,7 @@ def store_lanes(pointer: Value, value: Value, count: Value) -> None:
     each(emit, pointer, value, first_lanes(count, value.lanes))
 
 
-def count_off(counter: Value) -> Value:
+def fetch_increment(counter: Value) -> Value:
     """Add 1 and return the count before. What earlier threads stored is visible afterwards."""
     return Value(builder().atomic_rmw("add", counter.only, I64(1), "acq_rel"))
 

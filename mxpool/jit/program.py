@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
 
 from mxpool.core.launch import WORD, Launch
 
 from . import memory
 from . import vector as v
+from .arguments import start_of
 from .compiler import native
 from .memory import word
 from .staging import staged
@@ -25,7 +23,7 @@ from .vector import I32, I64, Value
 
 _ARGUMENTS = 12  # the most that any call takes; C ignores those that a function does not declare
 _MAX_SLOTS = 256
-_JOB, _STATUS, _CALL_WORDS = (WORD[name] for name in ("arguments", "status", "counters"))
+_STATUS, _CALL_WORDS = WORD["status"], WORD["counters"]
 
 
 class Slot(NamedTuple):
@@ -87,13 +85,13 @@ class Program:
         return [self._address_of(name), *given, *[0] * (_ARGUMENTS - len(given))]
 
     def launch(self) -> Launch:
-        """Its job is two counts, then operands: the slots' initial values, and the calls."""
+        """Its arguments are two counts, then operands: the slots' initial values, and the calls."""
         assert _CALL_WORDS + len(self._slots) <= _MAX_SLOTS
         calls = self._calls + self._cleanup
         words = [(len(self._slots), len(calls))]
         words += [_encode(operand) for part in (self._slots, *calls) for operand in part]
-        job = np.array(words, np.int64).tobytes()
-        return Launch(_entry(), job, 1, math.inf, failure=self._failure)
+        code = np.array(words, np.int64).tobytes()
+        return Launch(native(_replay), code, 1, math.inf, failure=self._failure)
 
 
 def _encode(operand: Operand) -> tuple[int, int]:
@@ -103,7 +101,7 @@ def _encode(operand: Operand) -> tuple[int, int]:
 
 @staged
 def _new_slots() -> Value:
-    return Value(cgutils.alloca_once(v.builder(), I64, _MAX_SLOTS))
+    return memory.local_array(I64, _MAX_SLOTS)
 
 
 @staged
@@ -116,45 +114,34 @@ def _set(base: Value, index: Value, value: Value) -> None:
     memory.store(memory.address(base, I64, index), value)
 
 
-@staged
-def _job_of(call: Value) -> Value:
-    return word(call, _JOB, I64.as_pointer())
-
-
-def _decode(job: Value, index: Value, slots: Value) -> Value:
-    encoded = memory.address(job, I64, 2, 2 * index)
+def _decode(code: Value, index: Value, slots: Value) -> Value:
+    encoded = memory.address(code, I64, 2, 2 * index)
     kind, number = word(encoded, 0), word(encoded, 1)
     slot = memory.address(slots, I64, v.where(kind == 0, 0, number))
     indirect = v.where(kind == 1, memory.load(slot), slot.cast("ptrtoint", I64))
     return v.where(kind == 0, number, indirect)
 
 
-_operand = staged(_decode)
+_operand, _code_of = staged(_decode), staged(start_of)
 
 
 @staged
-def _invoke(job: Value, first: Value, slots: Value) -> Value:
+def _invoke(code: Value, first: Value, slots: Value) -> Value:
     """Make the call whose operands start at `first`, and return its status."""
-    function, *arguments = (_decode(job, first + i, slots) for i in range(1 + _ARGUMENTS))
-    pointer = function.cast("inttoptr", ir.FunctionType(I32, [I64] * _ARGUMENTS).as_pointer())
-    return Value(v.builder().call(pointer.only, [each.only for each in arguments])).to(I64)
+    function, *arguments = (_decode(code, first + i, slots) for i in range(1 + _ARGUMENTS))
+    return v.call_at(function, I32, *arguments).to(I64)
 
 
 def _replay(call: Any) -> None:
-    job, slots = _job_of(call), _new_slots()
-    own_slots, calls = _get(job, 0), _get(job, 1)
+    code, slots = _code_of(call), _new_slots()
+    own_slots, calls = _get(code, 0), _get(code, 1)
     for index in range(_CALL_WORDS):
         _set(slots, index, _get(call, index))
     for index in range(own_slots):
-        _set(slots, _CALL_WORDS + index, _operand(job, index, slots))
+        _set(slots, _CALL_WORDS + index, _operand(code, index, slots))
     # After a failure the remaining calls get null handles, which the libraries refuse or ignore.
     for number in range(calls):
-        status = _invoke(job, own_slots + number * (1 + _ARGUMENTS), slots)
+        status = _invoke(code, own_slots + number * (1 + _ARGUMENTS), slots)
         if _get(slots, _STATUS) == 0:
             _set(slots, _STATUS, status)
     _set(call, _STATUS, _get(slots, _STATUS))
-
-
-@cache
-def _entry() -> int:
-    return native(_replay)

@@ -3,8 +3,9 @@
 A staged function runs while its caller is compiled, and the instructions that it emits take the
 place of the call. Kernels stay plain loops, and the vector code inside them is generic Python.
 
-Arguments and results are Values, tuples of them (named or not), and `Static` objects. A kernel
-sees a lone int64 or boolean as Numba's own type, and any other Value as an opaque one.
+Arguments and results are Values, tuples of them (named or not), and `Static` objects; an argument
+may also be a NamedTuple class. A kernel sees a lone int64 or boolean as Numba's own type, and any
+other Value as an opaque one.
 """
 
 from __future__ import annotations
@@ -34,8 +35,8 @@ class _StaticType(types.Dummy):
 
 
 class _Registers(types.Type):
-    def __init__(self, member: ir.Type, count: int) -> None:
-        self.llvm = ir.ArrayType(member, count)
+    def __init__(self, register: ir.Type, count: int) -> None:
+        self.llvm = ir.ArrayType(register, count)
         super().__init__(f"Registers({self.llvm})")
 
 
@@ -58,27 +59,35 @@ def _typeof(tree: Any) -> types.Type:
     if isinstance(tree, tuple):
         return types.BaseTuple.from_types(list(map(_typeof, tree)), type(tree))
     native = {I64: types.int64, I1: types.boolean}.get(tree.type)
-    return native if native and len(tree.members) == 1 else _Registers(tree.type, len(tree.members))
+    return (
+        native
+        if native and len(tree.registers) == 1
+        else _Registers(tree.type, len(tree.registers))
+    )
 
 
-def _unpack(type_: types.Type, value: ir.Value) -> Any:
+def _from_numba(type_: types.Type, value: ir.Value) -> Any:
     if isinstance(type_, _StaticType):
         return type_.value
+    if isinstance(type_, types.NamedTupleClass):
+        return type_.instance_class
     if isinstance(type_, types.BaseTuple):
-        items = (_unpack(item, builder().extract_value(value, i)) for i, item in enumerate(type_))
+        items = (
+            _from_numba(item, builder().extract_value(value, i)) for i, item in enumerate(type_)
+        )
         return _like(getattr(type_, "instance_class", tuple), items)
     if isinstance(type_, _Registers):
         return Value(*(builder().extract_value(value, i) for i in range(type_.llvm.count)))
     return Value(value)
 
 
-def _pack(context: Any, type_: types.Type, tree: Any) -> ir.Value:
+def _to_numba(context: Any, type_: types.Type, tree: Any) -> ir.Value:
     if tree is None or isinstance(tree, Static):
         return context.get_dummy_value()
     if isinstance(tree, tuple):
-        items = [_pack(context, *item) for item in zip(type_, tree, strict=True)]
+        items = [_to_numba(context, *item) for item in zip(type_, tree, strict=True)]
     elif isinstance(type_, _Registers):
-        items = list(tree.members)
+        items = list(tree.registers)
     else:
         return tree.only
     result = ir.Constant(context.get_value_type(type_), ir.Undefined)
@@ -89,7 +98,7 @@ def _pack(context: Any, type_: types.Type, tree: Any) -> ir.Value:
 
 def _run(function: Callable[..., Any], to: ir.IRBuilder, types_: Any, values: Any) -> Any:
     with emitting_to(to):
-        return function(*map(_unpack, types_, values))
+        return function(*map(_from_numba, types_, values))
 
 
 @cache
@@ -126,7 +135,7 @@ def staged(function: Callable[..., Any]) -> Callable[..., Any]:
             values = [to.extract_value(packed[0], i) for i in range(len(arguments))]
             tree = _run(function, to, arguments, values)
             with emitting_to(to):
-                return _pack(context, result, tree)
+                return _to_numba(context, result, tree)
 
         return result(types.StarArgTuple.from_types(arguments)), emit
 

@@ -1,65 +1,59 @@
-"""Kernels over channels-last data, seen as a matrix with a row per position.
+"""Kernels over channels-last data, seen as a matrix with a row per position::
 
-Such a kernel is written as its formula for one `Cell`, a vector of channels in one row. The
-sweep around it owns the loops, the ragged edges and the threads. Boxes depend only on the shape, so
-sums come out the same at any thread count.
+    for each row of the task, for each vector of channels:  formula(cell, *arrays)
+
+Such a kernel is written as its formula for one `Cell`. The sweep around it owns the loops, the last
+partial vector and the threads. Tasks depend only on the shape, so sums come out the same at any
+thread count.
 """
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from mxpool.core.dtypes import DType
-from mxpool.core.launch import WORD, Launch
+from mxpool.core.launch import Launch
 from mxpool.core.layout import ceil_div
 
 from . import memory, team
 from . import vector as v
+from .arguments import unpack
 from .compiler import native
-from .isa import target
-from .memory import word
+from .control import Variable, counting, when
+from .isa import lanes
 from .staging import Static, staged
 from .team import Kernel
 from .vector import F32, F64, I8, I64, Operand, Value
 
-_NUMBERS = 6
+#: The sums that a task may keep for each channel.
 _SUMS = 2
 #: Bytes by which loads are prefetched. The processor's own prefetcher stops at the end of a page.
 _AHEAD = 4096
-#: Enough rows that a box's sums are small beside its data.
-_LEAST_BOX_ROWS = 32
+#: Enough rows that a task's sums are small beside its data.
+_LEAST_TASK_ROWS = 32
 
 
-def _lanes() -> int:
-    return target().vector_bytes // 4
-
-
-class _Job(NamedTuple):
-    kernel: Any
-    boxes: Any
+class _Arguments(NamedTuple):
     rows: Any
     channels: Any
-    box_rows: Any
-    summed_boxes: Any  # of the sweep whose sums this one reads
+    task_rows: Any
+    summed_tasks: Any  # of the sweep whose sums this one reads
+    reals: Any = (0.0,) * 6
 
 
 class _Frame(NamedTuple):
-    job: _Job
-    numbers: tuple[Value, ...]
+    args: _Arguments
     arrays: tuple[Value, ...]
-    box: Value
+    task: Value
 
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """Values are vectors of the accumulator type."""
+    """One vector of channels in one row. Its values have the accumulator's type."""
 
     dtype: DType
     frame: _Frame
@@ -70,7 +64,7 @@ class Cell:
 
     def numbers(self, count: int, element: ir.Type = F32) -> list[Value]:
         """The constants that the launch was given."""
-        return [each.to(element) for each in self.frame.numbers[:count]]
+        return [each.to(element) for each in self.frame.args.reals[:count]]
 
     def load(self, array: Value) -> Value:
         name, number = self.dtype.name, memory.ELEMENTS[self.dtype.accumulator]
@@ -88,48 +82,42 @@ class Cell:
         self._store(table, row, value, "float32")
 
     def add_to(self, sums: Value, *terms: Value) -> None:
-        """Add each term to one of the box's float64 sums."""
+        """Add each term to one of the task's float64 sums."""
         for index, term in enumerate(terms):
-            place = _sum_at(self.frame, sums, self.frame.box, index, self.column)
-            memory.store(place, memory.load(place, _lanes()) + term.to(F64))
+            place = _sum_at(self.frame, sums, self.frame.task, index, self.column)
+            memory.store(place, memory.load(place, lanes()) + term.to(F64))
 
     def totals(self, sums: Value) -> list[Value]:
-        """The sums of an earlier sweep, over all its boxes."""
-        zero = v.constant(0, F64, _lanes()).only
-        totals = [Value(cgutils.alloca_once_value(v.builder(), zero)) for _ in range(_SUMS)]
-        with cgutils.for_range(v.builder(), self.frame.job.summed_boxes.only) as loop:
+        """The sums of an earlier sweep, over all its tasks."""
+        totals = [Variable(v.constant(0, F64, lanes())) for _ in range(_SUMS)]
+        with counting(0, self.frame.args.summed_tasks) as task:
             for index, total in enumerate(totals):
-                place = _sum_at(self.frame, sums, Value(loop.index), index, self.column)
-                updated = memory.load(total) + memory.load(place, _lanes())
-                v.builder().store(updated.only, total.only)
-        return list(map(memory.load, totals))
+                place = _sum_at(self.frame, sums, task, index, self.column)
+                total.value += memory.load(place, lanes())
+        return [total.value for total in totals]
 
     def _at(self, array: Value, row: Operand, dtype: str) -> Value:
-        offset = self.frame.job.channels * row
+        offset = self.frame.args.channels * row
         return memory.address(array, memory.ELEMENTS[dtype], offset, self.column)
 
     def _load(self, array: Value, row: Operand, dtype: str) -> Value:
         place = self._at(array, row, dtype)
         if self.count is None:
-            return memory.load(place, _lanes())
-        return memory.load_lanes(place, _lanes(), self.count)
+            return memory.load(place, lanes())
+        return memory.load_lanes(place, lanes(), self.count)
 
     def _store(self, array: Value, row: Operand, value: Value, dtype: str) -> None:
-        place, stored = self._at(array, row, dtype), memory.encode(value.splat(_lanes()), dtype)
+        place, stored = self._at(array, row, dtype), memory.encode(value.splat(lanes()), dtype)
         if self.count is None:
             memory.store(place, stored)
         else:
             memory.store_lanes(place, stored, self.count)
 
 
-def given(array: Value) -> Value:
-    """Whether an optional array is there."""
-    return array.cast("ptrtoint", I64) > 0
-
-
-def _sum_at(frame: _Frame, sums: Value, box: Value, index: int, column: Operand) -> Value:
-    padded = (frame.job.channels + (_lanes() - 1)) & -_lanes()
-    return memory.address(sums, F64, (box * _SUMS + index) * padded, column)
+def _sum_at(frame: _Frame, sums: Value, task: Value, index: int, column: Operand) -> Value:
+    """`sums` has the shape (task, sum, channel), with the channels padded to whole vectors."""
+    padded = v.round_up(frame.args.channels, lanes())
+    return memory.address(sums, F64, (task * _SUMS + index) * padded, column)
 
 
 #: Takes a Cell and then the step's arrays. One that is named `sums` comes last, and starts at 0.
@@ -137,7 +125,7 @@ Formula = Callable[..., None]
 
 
 @dataclass(frozen=True)
-class _Recipe(Static):
+class _KernelKey(Static):
     formula: Formula
     dtype: DType
 
@@ -151,45 +139,34 @@ class _Recipe(Static):
 
 
 @staged
-def _open(recipe: _Recipe, call: Value, box: Value) -> _Frame:
-    words, sizes = word(call, WORD["arguments"], I8.as_pointer()), len(_Job._fields)
-    frame = _Frame(
-        _Job(*(word(words, index) for index in range(sizes))),
-        tuple(word(words, sizes + index, F64) for index in range(_NUMBERS)),
-        tuple(word(call, WORD["arrays"] + i, I8.as_pointer()) for i in range(len(recipe.arrays))),
-        box,
-    )
-    if recipe.arrays[-1] == "sums":
-        start, end = (_sum_at(frame, frame.arrays[-1], each, 0, 0) for each in (box, box + 1))
-        size = end.cast("ptrtoint", I64) - start.cast("ptrtoint", I64)
-        cgutils.memset(v.builder(), memory.address(start, I8).only, size.only, 0)
+def _open(key: _KernelKey, call: Value, task: Value) -> _Frame:
+    args, arrays = unpack(_Arguments, call)
+    frame = _Frame(args, arrays[: len(key.arrays)], task)
+    if key.arrays[-1] == "sums":
+        start, end = (_sum_at(frame, frame.arrays[-1], each, 0, 0) for each in (task, task + 1))
+        memory.clear(start, end.cast("ptrtoint", I64) - start.cast("ptrtoint", I64))
     return frame
 
 
 @staged
-def _along(recipe: _Recipe, frame: _Frame, row: Value) -> None:
-    channels = frame.job.channels
-    with cgutils.for_range(v.builder(), (channels // _lanes()).only) as loop:
-        column = Value(loop.index) * _lanes()
-        recipe.formula(Cell(recipe.dtype, frame, row, column, None), *frame.arrays)
-    left = channels % _lanes()
-    with v.builder().if_then((left > 0).only):
-        recipe.formula(Cell(recipe.dtype, frame, row, channels - left, left), *frame.arrays)
+def _sweep_row(key: _KernelKey, frame: _Frame, row: Value) -> None:
+    channels = frame.args.channels
+    with counting(0, channels // lanes()) as vector:
+        column = vector * lanes()
+        key.formula(Cell(key.dtype, frame, row, column, None), *frame.arrays)
+    left = channels % lanes()
+    with when(left > 0):
+        key.formula(Cell(key.dtype, frame, row, channels - left, left), *frame.arrays)
 
 
-def sweep(recipe: _Recipe) -> Kernel:
-    def kernel(call: Any, box: int) -> None:
-        frame = _open(recipe, call, box)
-        first = box * frame.job.box_rows
-        for row in range(first, min(first + frame.job.box_rows, frame.job.rows)):
-            _along(recipe, frame, row)
+def sweep(key: _KernelKey) -> Kernel:
+    def kernel(call: Any, task: int) -> None:
+        frame = _open(key, call, task)
+        first = task * frame.args.task_rows
+        for row in range(first, min(first + frame.args.task_rows, frame.args.rows)):
+            _sweep_row(key, frame, row)
 
     return kernel
-
-
-@cache
-def _compiled(recipe: _Recipe) -> int:
-    return native(sweep(recipe), recipe)
 
 
 class Matrix(NamedTuple):
@@ -202,28 +179,29 @@ class Matrix(NamedTuple):
         return self.rows * self.channels * self.dtype.itemsize
 
     @property
-    def box_rows(self) -> int:
-        fitting = team.BOX_BYTES // (self.channels * self.dtype.itemsize)
-        return max(fitting, _LEAST_BOX_ROWS)
+    def task_rows(self) -> int:
+        fitting = team.TASK_BYTES // (self.channels * self.dtype.itemsize)
+        return max(fitting, _LEAST_TASK_ROWS)
 
     @property
-    def boxes(self) -> int:
-        return ceil_div(self.rows, self.box_rows)
+    def tasks(self) -> int:
+        return ceil_div(self.rows, self.task_rows)
 
     @property
     def sums_nbytes(self) -> int:
-        return self.boxes * _SUMS * ceil_div(self.channels, _lanes()) * _lanes() * 8
+        return self.tasks * _SUMS * v.round_up(self.channels, lanes()) * 8
 
     def per_element(self, formula: Formula, numbers: Sequence[float] = ()) -> Launch:
-        job = self._job(formula, self.boxes, self.rows, numbers)
-        return team.launch(job, self.boxes, 2 * self.nbytes / team.BYTES_PER_US)
+        microseconds = 2 * self.nbytes / team.BYTES_PER_US
+        return self._launch(formula, self.rows, numbers, microseconds)
 
     def per_channel(self, formula: Formula, numbers: Sequence[float] = ()) -> Launch:
         """A formula for tables alone, which may read the totals of this matrix's sums."""
-        return team.launch(self._job(formula, 1, 1, numbers), 1, 0)
+        return self._launch(formula, 1, numbers, 0)
 
-    def _job(self, formula: Formula, boxes: int, rows: int, numbers: Sequence[float]) -> bytes:
-        kernel = _compiled(_Recipe(formula, self.dtype))
-        job = _Job(kernel, boxes, rows, self.channels, self.box_rows, self.boxes)
-        padded = [*numbers, *[0.0] * (_NUMBERS - len(numbers))]
-        return struct.pack(f"{len(job)}q{_NUMBERS}d", *job, *padded)
+    def _launch(
+        self, formula: Formula, rows: int, numbers: Sequence[float], microseconds: float
+    ) -> Launch:
+        kernel = native(sweep, _KernelKey(formula, self.dtype))
+        args = _Arguments(rows, self.channels, self.task_rows, self.tasks, numbers)
+        return team.launch(kernel, ceil_div(rows, self.task_rows), microseconds, args)

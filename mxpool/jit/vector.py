@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -19,7 +19,7 @@ from .isa import target
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
-Tree = TypeVar("Tree")
+Integer = TypeVar("Integer", int, "Value")
 
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
@@ -61,18 +61,18 @@ def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
 
 
 class Value:
-    """One or more registers, the *members*, that all hold scalars or all hold vectors.
+    """One or more registers that all hold scalars or all hold vectors. An operation acts on each.
 
-    Operands broadcast: a Python number to any type, a scalar to every lane, and one member to
-    every member. Comparisons are false for NaN.
+    Operands broadcast: a Python number to any type, a scalar to every lane, and one register to
+    every register. Comparisons are false for NaN.
     """
 
-    def __init__(self, *members: ir.Value) -> None:
-        self.members = members
+    def __init__(self, *registers: ir.Value) -> None:
+        self.registers = registers
 
     @property
     def type(self) -> ir.Type:
-        return self.members[0].type
+        return self.registers[0].type
 
     @property
     def lanes(self) -> int:
@@ -89,11 +89,11 @@ class Value:
 
     @property
     def only(self) -> ir.Value:
-        (member,) = self.members
-        return member
+        (register,) = self.registers
+        return register
 
     def __getitem__(self, index: int | slice) -> Value:
-        chosen = self.members[index]
+        chosen = self.registers[index]
         return Value(*chosen) if isinstance(index, slice) else Value(chosen)
 
     def __bool__(self) -> bool:
@@ -163,16 +163,16 @@ def iota(element: ir.Type, lanes: int) -> Value:
     return Value(ir.Constant(shaped(element, lanes), list(range(lanes))))
 
 
-def pack(values: Sequence[Value]) -> Value:
-    """One value with the members of all."""
-    return Value(*(member for value in values for member in value.members))
+def joined(values: Sequence[Value]) -> Value:
+    """One value with the registers of all."""
+    return Value(*(register for value in values for register in value.registers))
 
 
 def each(emit: Callable[..., ir.Value], *operands: Value) -> Value:
-    """Emit once per member."""
-    count = max(len(operand.members) for operand in operands)
-    columns = [operand.members * (count // len(operand.members)) for operand in operands]
-    return Value(*(emit(*members) for members in zip(*columns, strict=True)))
+    """Emit once per register."""
+    count = max(len(operand.registers) for operand in operands)
+    columns = [operand.registers * (count // len(operand.registers)) for operand in operands]
+    return Value(*(emit(*registers) for registers in zip(*columns, strict=True)))
 
 
 def alike(*operands: Operand) -> list[Value]:
@@ -188,36 +188,8 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
     return each(builder().select, condition, x, y)
 
 
-def either(
-    condition: Value,
-    then: Callable[[], Tree],
-    otherwise: Callable[[], Tree],
-    likely: bool | None = True,
-) -> Tree:
-    """Branch, and give what the branch gave: a Value, tuples of them, or None."""
-    results, blocks = [], []
-    with builder().if_else(condition.only, likely=likely) as branches:
-        for branch, emit in zip(branches, (then, otherwise), strict=True):
-            with branch:
-                results.append(emit())
-                blocks.append(builder().block)
-
-    def phi(*members: ir.Value) -> ir.Value:
-        node = builder().phi(members[0].type)
-        for member, block in zip(members, blocks, strict=True):
-            node.add_incoming(member, block)
-        return node
-
-    def join(a: Any, b: Any) -> Any:
-        if isinstance(a, Value):
-            return each(phi, a, b)
-        return None if a is None else tuple(map(join, a, b))
-
-    return cast(Tree, join(*results))
-
-
 def opaque(scalar: Value) -> Value:
-    """The same integer. What a rare branch computes from it cannot be hoisted into the hot path."""
+    """The same integer, hidden from the optimiser: nothing computed from it can move above here."""
     signature = ir.FunctionType(scalar.type, [scalar.type])
     return each(lambda x: builder().asm(signature, "", "=r,0", [x], side_effect=True), scalar)
 
@@ -231,8 +203,13 @@ def maximum(a: Value, b: Operand) -> Value:
     return where(a > b, a, b)
 
 
+def round_up(size: Integer, step: int) -> Integer:
+    """To a multiple of `step`, in Python or in staged code."""
+    return (size + (step - 1)) // step * step
+
+
 def type_name(type_: ir.Type) -> str:
-    """As LLVM spells a type in the names of its intrinsics."""
+    """As LLVM writes a type in the names of its intrinsics."""
     if isinstance(type_, ir.VectorType):
         return f"v{type_.count}{type_.element.intrinsic_name}"
     return str(type_.intrinsic_name)
@@ -242,6 +219,13 @@ def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder().module, signature, name)
     return builder().call(function, arguments)
+
+
+def call_at(address: Value, result: ir.Type, *arguments: Value) -> Value:
+    """Call the C function whose address is this integer."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = address.cast("inttoptr", signature.as_pointer())
+    return Value(builder().call(function.only, [argument.only for argument in arguments]))
 
 
 def math(name: str, first: Value, *rest: Operand) -> Value:
@@ -292,6 +276,6 @@ def permute(index: Value, low: Value, high: Value | None = None) -> Value:
 
 
 def _suffix(value: Value, single: bool = False) -> str:
-    """As AVX-512's permutes spell an element type."""
+    """As AVX-512's permutes name an element type."""
     names = {F32: ("ps", "sf"), F64: ("pd", "df"), I32: ("d", "si"), I64: ("q", "di")}
     return names[value.element][single]

@@ -28,6 +28,7 @@ def _clear(cell: Cell, array: Value) -> None:
 
 
 def _flat(size: int, dtype: DType) -> Matrix:
+    """Any matrix of `size` elements will do; short rows give the threads tasks to share."""
     width = math.gcd(size, 256) if size % 16 == 0 else size
     return Matrix(size // width, width, dtype)
 

@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from mxpool.core.launch import WORD, Launch
+from mxpool.core.launch import Launch
 from mxpool.core.layout import ceil_div
 from mxpool.jit import memory, team
 from mxpool.jit import vector as v
+from mxpool.jit.arguments import unpack
 from mxpool.jit.compiler import native
-from mxpool.jit.isa import target
-from mxpool.jit.memory import word
+from mxpool.jit.control import either, when
+from mxpool.jit.isa import lanes
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
 from mxpool.jit.vector import I8, Value
 
-_SIZES = 5
+
+class _CopyArguments(NamedTuple):
+    rows: Any
+    task_rows: Any
+    # In bytes: what is copied of a row, and the distances from one row to the next.
+    size: Any
+    source_step: Any
+    result_step: Any
 
 
-@staged
-def _open(call: Value) -> tuple[Any, ...]:
-    """The source, the result, and the sizes that follow the job's kernel and boxes."""
-    job = word(call, WORD["arguments"], I8.as_pointer())
-    arrays = (word(call, WORD["arrays"] + index, I8.as_pointer()) for index in range(2))
-    return (*arrays, tuple(word(job, 2 + index) for index in range(_SIZES)))
-
-
-def _launch(kernel: int, boxes: int, nbytes: int, *sizes: int) -> Launch:
-    job = struct.pack(f"{2 + _SIZES}q", kernel, boxes, *sizes)
-    return team.launch(job, boxes, 2 * nbytes / team.BYTES_PER_US)
+class _TransposeArguments(NamedTuple):
+    rows: Any
+    columns: Any
+    task_rows: Any
+    task_columns: Any
+    tasks_per_plane: Any
 
 
 @staged
@@ -43,33 +44,30 @@ def _copy(result: Value, to: Value, source: Value, start: Value, size: Value) ->
     cgutils.raw_memcpy(v.builder(), *(place.only for place in places), size.only, 1)
 
 
-def _copy_rows(call: Any, box: int) -> None:
-    source, result, (rows, box_rows, size, source_step, result_step) = _open(call)
-    for row in range(box * box_rows, min((box + 1) * box_rows, rows)):
-        _copy(result, row * result_step, source, row * source_step, size)
-
-
-@cache
-def _row_kernel() -> int:
-    return native(_copy_rows)
+def _copy_rows(call: Any, task: int) -> None:
+    """``result[row, :size] = source[row, :size]``"""
+    (rows, task_rows, size, source_step, result_step), arrays = unpack(_CopyArguments, call)
+    for row in range(task * task_rows, min((task + 1) * task_rows, rows)):
+        _copy(arrays[1], row * result_step, arrays[0], row * source_step, size)
 
 
 def copy_rows(rows: int, size: int, source_step: int, result_step: int) -> Launch:
     """Copies `size` bytes of each row. The steps are the bytes from one row to the next."""
-    box_rows = ceil_div(team.BOX_BYTES // 4, size)
-    sizes = (rows, box_rows, size, source_step, result_step)
-    return _launch(_row_kernel(), ceil_div(rows, box_rows), rows * size, *sizes)
+    task_rows = ceil_div(team.TASK_BYTES // 4, size)
+    args = _CopyArguments(rows, task_rows, size, source_step, result_step)
+    microseconds = 2 * rows * size / team.BYTES_PER_US
+    return team.launch(native(_copy_rows), ceil_div(rows, task_rows), microseconds, args)
 
 
 @dataclass(frozen=True)
 class _Tile(Static):
-    """A square of vectors."""
+    """A square that is transposed in registers, with a vector for each of its lines."""
 
     itemsize: int
 
     @property
     def side(self) -> int:
-        return target().vector_bytes // max(self.itemsize, 4)
+        return lanes(max(self.itemsize, 4))
 
     def lines(self, array: Value, start: Value, step: Value) -> list[Value]:
         element = ir.IntType(8 * self.itemsize)
@@ -87,7 +85,9 @@ class _Tile(Static):
 
 
 @staged
-def _turn(tile: _Tile, arrays: Any, plane: Value, shape: Any, row: Value, column: Value) -> None:
+def _transpose_tile(
+    tile: _Tile, arrays: Any, plane: Value, shape: Any, row: Value, column: Value
+) -> None:
     rows, columns = shape
     sources = tile.lines(arrays[0], plane + row * columns + column, columns)
     results = tile.lines(arrays[1], plane + column * rows + row, rows)
@@ -99,7 +99,7 @@ def _turn(tile: _Tile, arrays: Any, plane: Value, shape: Any, row: Value, column
             memory.store(place, line)
 
     def ragged() -> None:
-        last = v.minimum(height - 1, tile.side)
+        last = v.minimum(height - 1, tile.side)  # lines past the matrix repeat its last one
         lines = [
             memory.load_lanes(
                 memory.address(sources[0], place.type.pointee, v.minimum(last, i) * columns),
@@ -109,39 +109,36 @@ def _turn(tile: _Tile, arrays: Any, plane: Value, shape: Any, row: Value, column
             for i, place in enumerate(sources)
         ]
         for index, (place, line) in enumerate(zip(results, tile.transposed(lines), strict=True)):
-            with v.builder().if_then((width > index).only):
+            with when(width > index):
                 memory.store_lanes(place, line, height)
 
-    v.either((height == tile.side) & (width == tile.side), whole, ragged)
+    either((height == tile.side) & (width == tile.side), whole, ragged)
 
 
 def transposer(tile: _Tile) -> Kernel:
+    """``result[plane, column, row] = source[plane, row, column]``"""
     side = tile.side
 
-    def kernel(call: Any, box: int) -> None:
-        source, result, (rows, columns, box_rows, box_columns, per_plane) = _open(call)
-        plane, place = divmod(box, per_plane)
-        top, left = divmod(place, -(-columns // box_columns))
-        top, left, start = top * box_rows, left * box_columns, plane * rows * columns
-        for column in range(left, min(left + box_columns, columns), side):
-            for row in range(top, min(top + box_rows, rows), side):
-                _turn(tile, (source, result), start, (rows, columns), row, column)
+    def kernel(call: Any, task: int) -> None:
+        args, arrays = unpack(_TransposeArguments, call)
+        rows, columns, task_rows, task_columns, per_plane = args
+        plane, place = divmod(task, per_plane)
+        top, left = divmod(place, -(-columns // task_columns))
+        top, left, start = top * task_rows, left * task_columns, plane * rows * columns
+        for column in range(left, min(left + task_columns, columns), side):
+            for row in range(top, min(top + task_rows, rows), side):
+                _transpose_tile(tile, arrays, start, (rows, columns), row, column)
 
     return kernel
 
 
-@cache
-def _transpose_kernel(tile: _Tile) -> int:
-    return native(transposer(tile), tile)
-
-
 def transpose(planes: int, rows: int, columns: int, itemsize: int) -> Launch:
-    """Turns each of `planes` matrices. A box is as square as they allow, and fits the L1 cache."""
+    """Of each of `planes` matrices. A task is as square as they allow, and fits the L1 cache."""
     tile = _Tile(itemsize)
-    tiles = team.BOX_BYTES // 4 // (tile.side**2 * itemsize)
+    tiles = team.TASK_BYTES // 4 // (tile.side**2 * itemsize)
     across = min(ceil_div(columns, tile.side), max(4, tiles // ceil_div(rows, tile.side)))
-    box_rows, box_columns = max(tiles // across, 1) * tile.side, across * tile.side
-    per_plane = ceil_div(rows, box_rows) * ceil_div(columns, box_columns)
-    sizes = (rows, columns, box_rows, box_columns, per_plane)
-    nbytes = planes * rows * columns * itemsize
-    return _launch(_transpose_kernel(tile), planes * per_plane, nbytes, *sizes)
+    task_rows, task_columns = max(tiles // across, 1) * tile.side, across * tile.side
+    per_plane = ceil_div(rows, task_rows) * ceil_div(columns, task_columns)
+    args = _TransposeArguments(rows, columns, task_rows, task_columns, per_plane)
+    microseconds = 2 * planes * rows * columns * itemsize / team.BYTES_PER_US
+    return team.launch(native(transposer, tile), planes * per_plane, microseconds, args)

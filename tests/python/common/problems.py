@@ -6,7 +6,7 @@ import numpy as np
 from arrays import FLOATS, INTEGERS, LAYOUTS, sample, shape_in
 from reference import windows
 
-#: On either side of a vector and of a pack, for every vector width.
+#: On either side of a vector and of a register block, for every vector width.
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130)
 CONVENTIONS = ("valid", "full", "ceil", "same", "same_upper", "same_lower")
 

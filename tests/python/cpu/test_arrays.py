@@ -38,7 +38,7 @@ def test_other_dtypes_in_adaptive_windows():
 
 
 def test_a_few_long_planes():
-    """Idle members take bands of a plane, and rows outgrow the line that they are stacked in."""
+    """Idle vectors take bands of a plane, and rows outgrow the line that they are stacked in."""
     draws = (
         draw_problem(
             random.Random(seed), ["float32"], ["max", "avg"], (1200, 44, 15), (1, 1, 2, 3, 20)

@@ -10,9 +10,10 @@ from processes import finish, script, start
 import mxpool
 from mxpool.core import launch
 from mxpool.core.dtypes import DTYPES
-from mxpool.jit import sweep
+from mxpool.jit import sources, sweep
+from mxpool.jit.compiler import native
 from mxpool.ops.norm import kernels as normalize
-from mxpool.ops.pooling.cpu import sources
+from mxpool.ops.pooling.cpu import kernels, unpool
 
 #: Prints a result, and whether it compiled.
 POOL = """
@@ -39,10 +40,10 @@ def package(tmp_path_factory):
 @pytest.fixture
 def cache(package, tmp_path):
     """The folder of a cache that a test may spoil, which is mended afterwards."""
-    shutil.copytree(package / "cache", tmp_path / "kept")
+    shutil.copytree(package / "cache", tmp_path / "saved")
     yield package / "cache"
     shutil.rmtree(package / "cache")
-    shutil.move(tmp_path / "kept", package / "cache")
+    shutil.move(tmp_path / "saved", package / "cache")
 
 
 def run(package, **environment):
@@ -113,17 +114,24 @@ def test_another_version_gets_its_own_kernels(package, cache):
 
 
 def test_sources_that_a_kernel_is_not_made_from_may_change(package, cache):
-    others = [*package.rglob("cuda/*.py"), *package.rglob("winograd/*.py")]
+    others = [*package.rglob("cuda/*.py"), *package.rglob("convolution/**/*.py")]
+    others += package.rglob("graph/**/*.py")
     assert others
     for file in others:
         file.write_text(file.read_text() + "# changed\n")
     assert run(package) == "3.0 False"
 
 
-def test_a_kernel_is_made_from_its_specialisation_and_from_imported_constants():
-    recipe = sweep._Recipe(normalize.apply, DTYPES["float32"])
+def test_a_kernel_is_made_from_its_key_and_from_imported_constants():
+    key = sweep._KernelKey(normalize.apply, DTYPES["float32"])
     assert normalize.__name__ not in sources.modules_of(sweep.sweep)
-    assert {normalize.__name__, launch.__name__} <= set(sources.modules_of((1, recipe)))
+    assert {normalize.__name__, launch.__name__} <= set(sources.modules_of((1, key)))
+
+
+@pytest.mark.parametrize("kernel", [kernels.across_channels, unpool.unpool])
+def test_a_pooling_kernel_is_made_from_no_other_backend_or_family(kernel):
+    folders = {name.rpartition(".")[0] for name in sources.modules_of((native, kernel))}
+    assert folders == {"mxpool.core", "mxpool.jit", "mxpool.ops.pooling", "mxpool.ops.pooling.cpu"}
 
 
 def test_nowhere_to_write(package):

@@ -128,7 +128,7 @@ def test_results_are_bitwise_the_same_at_any_thread_count(backend):
         for window, kind, layout in itertools.product(windows, ("max", "avg"), ("NCHW", "NHWC")):
             y, pull_back = ops.pool_vjp(x, **window, pool_type=kind, layout=layout)
             print(hashlib.sha1(y.tobytes() + pull_back(y).tobytes()).hexdigest())
-        for layout in ("NCHW", "NHWC"):  # one window, in pieces
+        for layout in ("NCHW", "NHWC"):  # one window, in splits
             lone = x.reshape((1, 1, -1, 67) if layout == "NCHW" else (1, -1, 61, 67))
             print(ops.pool(lone, global_pool=True, pool_type="avg", layout=layout).tobytes())
     """

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import numpy as np
-from numba.core import cgutils
 
 from mxpool.jit import memory
 from mxpool.jit import vector as v
-from mxpool.jit.isa import target
-from mxpool.jit.vector import F32, I8, I64, Operand, Value
+from mxpool.jit.control import Variable, counting, either
+from mxpool.jit.isa import lanes, target
+from mxpool.jit.vector import F32, I8, Operand, Value
 
 TAPS, OUTPUTS = 3, 4
 SIDE = OUTPUTS + TAPS - 1
@@ -35,21 +35,18 @@ G = _evaluation(TAPS) / np.array([*_WEIGHTS, 1])[:, None]
 B = np.array([*([0, *np.poly(rest)] for rest in _OTHERS), np.poly(_POINTS)])[:, ::-1]
 
 
-def lanes() -> int:
-    return target().vector_bytes // 4
-
-
 def block() -> int:
-    """The columns of a product that are worked on together."""
+    """The columns of a register block of a product, which are filters."""
     return 2 * lanes()
 
 
 def heights() -> tuple[int, int]:
-    """The rows that are: as many as the registers hold, and then the step of a remainder."""
+    """The rows of a register block: as many as the registers hold, and fewer for a remainder."""
     return (12, 4) if target().name == "AVX-512" else (6, 2)
 
 
 def combination(factors: Iterable[float], items: Sequence[Value]) -> Value:
+    """``sum(factor * item)``, with no instruction for a factor of 0 or a first factor of 1."""
     terms = [(float(f), x) for f, x in zip(factors, items, strict=True) if f]
     (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if factor == 1 else total * factor
@@ -59,7 +56,7 @@ def combination(factors: Iterable[float], items: Sequence[Value]) -> Value:
 
 
 def _mirrored(matrix: np.ndarray) -> list[int]:
-    """The rows, of points ±p, that the next row equals but for the sign of every other entry."""
+    """Each i where rows i and i + 1 are of points ±p: equal, but for every other entry's sign."""
     signs = (-1) ** np.arange(matrix.shape[1])
     return [i for i in range(len(matrix) - 1) if np.allclose(matrix[i] * signs, matrix[i + 1])]
 
@@ -86,29 +83,6 @@ def sandwich(matrix: np.ndarray, grid: Grid) -> list[list[Value]]:
     return list(map(list, whole))
 
 
-class Variable:
-    """A value that a loop changes."""
-
-    def __init__(self, start: Value) -> None:
-        self._address = cgutils.alloca_once_value(v.builder(), start.only)
-
-    @property
-    def value(self) -> Value:
-        return Value(v.builder().load(self._address))
-
-    @value.setter
-    def value(self, new: Value) -> None:
-        v.builder().store(new.only, self._address)
-
-
-@contextmanager
-def counting(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
-    """Emit a loop."""
-    bounds = (x.only if isinstance(x, Value) else I64(x) for x in (start, stop, step))
-    with cgutils.for_range_slice(v.builder(), *bounds) as (index, _):
-        yield Value(index)
-
-
 def at(base: Value, *offsets: Operand) -> Value:
     return memory.address(base, F32, *offsets)
 
@@ -125,10 +99,11 @@ def multiply(
     fresh: Value | None = None,
     ahead: Callable[[Term], Value] | None = None,
 ) -> None:
-    """``result += left @ right``, or ``=`` if `fresh`, for so many rows and a loop over the terms.
+    """``result += left @ right``, or ``=`` if `fresh`, in one register block.
 
-    There are `block` columns. `left` gives the address of an element, `right` that of a vector, and
-    `result` that of a row, which may repeat. `ahead` gives an address to prefetch with each term.
+    `extent` is its rows and the loop over the inner dimension; it has `block` columns. `left` gives
+    the address of an element, `right` that of a vector, and `result` that of a row, which may
+    repeat. `ahead` gives an address to prefetch with each term.
     """
     (rows, terms), columns = extent, range(0, block(), lanes())
     zero, width = v.constant(0, F32, lanes()), len(columns)
@@ -141,8 +116,8 @@ def multiply(
             factor = memory.load(left(row, term))
             for column, total in enumerate(totals[row * width : (row + 1) * width]):
                 total.value = v.math("fmuladd", line[column], factor, total.value)
-    product = v.pack([total.value for total in totals])
-    places = v.pack([at(start, each) for start in map(result, range(rows)) for each in columns])
+    product = v.joined([total.value for total in totals])
+    places = v.joined([at(start, each) for start in map(result, range(rows)) for each in columns])
 
     def add() -> None:
         memory.store(places, product + memory.load(places, lanes()))
@@ -150,13 +125,13 @@ def multiply(
     if fresh is None:
         add()
     else:
-        v.either(fresh, lambda: memory.store(places, product), add)
+        either(fresh, lambda: memory.store(places, product), add)
 
 
-def in_strips(rows: Value, emit: Callable[[Value, int], None]) -> None:
+def in_register_blocks(rows: Value, emit: Callable[[Value, int], None]) -> None:
     """Cover `rows`, rounded up to the smaller height, by calls of (first row, height)."""
     tall, short = heights()
-    padded = (rows + (short - 1)) & -short
+    padded = v.round_up(rows, short)
     rest = padded - padded % tall
     for start, stop, height in ((0, rest, tall), (rest, padded, short)):
         with counting(start, stop, height) as row:

@@ -1,21 +1,26 @@
-"""The kernel of a forward pass, which is also that of the data's gradient.
+"""The kernel of a forward pass, which is also that of the data's gradient::
 
-A box is some tiles and some blocks of filters. Weights are transformed as they are used, so only
-their 9 taps come from memory, and not the 36 values that those become.
+    y[tile, filter] = A (sum over channels of (G w G') * (B x B')) A'
+
+Its arrays are x, the packed weights, the bias, the residual and y. A task is some tiles and some
+blocks of filters; a tile's *slot* is its number in the task. Weights are transformed as they are
+used, so only their 9 taps come from memory, and not the 36 values that those become.
 """
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 from mxpool.jit import memory
 from mxpool.jit import vector as v
-from mxpool.jit.compiler import native
+from mxpool.jit.control import counting, when
+from mxpool.jit.isa import lanes
 from mxpool.jit.staging import staged
 from mxpool.jit.team import Kernel
 from mxpool.jit.vector import F32, I64, Value
 
+from . import direct_outputs
+from .accuracy import ErrorFlags, contains, inaccurate
 from .algebra import (
     MATRICES,
     OUTPUTS,
@@ -25,34 +30,30 @@ from .algebra import (
     G,
     at,
     block,
-    counting,
-    heights,
-    in_strips,
-    lanes,
+    in_register_blocks,
     load,
     multiply,
     sandwich,
     transformed,
 )
-from .doubts import Signs, doubtful, holds
-from .tiles import CHUNK, Work, corner, gather, note, open_work, patch, transform_input
-from .windows import WINDOWS, bias_of, compute_outputs, note_outputs, note_zeros, output_of, write
+from .direct_outputs import WINDOWS, bias_of, output_of, write
+from .tiles import CHUNK, Frame, corner, gather, open_frame, patch, transform_input, worklist_at
 
 
 @staged
-def _multiply_chunk(work: Work, filter_: Value, channel: Value, tiles: Value) -> None:
+def _multiply_chunk(frame: Frame, filter_: Value, channel: Value, tiles: Value) -> None:
     """Add a chunk's share to the products, (36, slot, filter), of one block of filters."""
-    job = work.job
-    count, tap_step = v.minimum(job.channels - channel, CHUNK), job.channels * block()
-    packed = at(work.arrays[1], filter_ * job.channels * TAPS**2)
+    args = frame.args
+    count, tap_step = v.minimum(args.channels - channel, CHUNK), args.channels * block()
+    packed = at(frame.arrays[1], filter_ * args.channels * TAPS**2)
     taps = [
-        at(packed, v.where(job.flipped > 0, TAPS**2 - 1 - tap, v.constant(tap, I64)) * tap_step)
+        at(packed, v.where(args.flipped > 0, TAPS**2 - 1 - tap, v.constant(tap, I64)) * tap_step)
         for tap in range(TAPS**2)
     ]
-    is_last = channel + count == job.channels
+    is_last = channel + count == args.channels
     following = at(packed, v.where(is_last, tap_step * TAPS**2, (channel + count) * block()))
-    inputs = at(work.scratch, channel // CHUNK * MATRICES * job.input_plane)
-    weights, weight_plane = at(work.scratch, job.weights), CHUNK * block()
+    inputs = at(frame.scratch, channel // CHUNK * MATRICES * args.input_plane)
+    weights, weight_plane = at(frame.scratch, args.weights), CHUNK * block()
 
     with counting(0, SIDE) as i:
         factors = [v.constant(0, F32)] * TAPS
@@ -73,9 +74,9 @@ def _multiply_chunk(work: Work, filter_: Value, channel: Value, tiles: Value) ->
             # Each of the 36 products fetches a quarter of one tap of the next chunk.
             next_ = at(following, matrix // 4 * tap_step, matrix % 4 * (weight_plane // 4))
 
-            def strip(slot: Value, height: int) -> None:
-                left = at(inputs, matrix * job.input_plane, slot * CHUNK)
-                products = at(work.scratch, job.products, matrix * job.product_plane)
+            def register_block(slot: Value, height: int) -> None:
+                left = at(inputs, matrix * args.input_plane, slot * CHUNK)
+                products = at(frame.scratch, args.products, matrix * args.product_plane)
                 multiply(
                     lambda row, term: at(left, term, row * CHUNK),
                     lambda term, column: at(weights, j * weight_plane, term * block(), column),
@@ -85,67 +86,64 @@ def _multiply_chunk(work: Work, filter_: Value, channel: Value, tiles: Value) ->
                     lambda term: at(next_, term * (block() // 4)),
                 )
 
-            in_strips(tiles, strip)
+            in_register_blocks(tiles, register_block)
 
 
-def _inside(work: Work, top: Value, left: Value) -> Value:
+def _inside(frame: Frame, top: Value, left: Value) -> Value:
     """The set of a tile's outputs that lie in the image."""
-    one, job = v.constant(1, I64), work.job
-    rows = (one << v.minimum(job.output_height - top, OUTPUTS) * OUTPUTS) - 1
-    columns = (one << v.minimum(job.output_width - left, OUTPUTS)) - 1
+    one, args = v.constant(1, I64), frame.args
+    rows = (one << v.minimum(args.output_height - top, OUTPUTS) * OUTPUTS) - 1
+    columns = (one << v.minimum(args.output_width - left, OUTPUTS)) - 1
     return rows & columns * sum(1 << row * OUTPUTS for row in range(OUTPUTS))
 
 
 @staged
-def _finish(work: Work, tile: Value, slot: Value, filter_: Value) -> Value:
+def _finish(frame: Frame, tile: Value, slot: Value, filter_: Value) -> Value:
     """Write one vector of filters of a tile. Gives the set of outputs that are left to compute."""
-    job, first = work.job, corner(work.job, tile)
-    start = at(work.scratch, job.products, slot * block(), filter_ % block())
-    products = gather(start, job.product_plane)
+    args, first = frame.args, corner(frame.args, tile)
+    start = at(frame.scratch, args.products, slot * block(), filter_ % block())
+    products = gather(start, args.product_plane)
     results = sandwich(A, products)
-    inside, zeros = _inside(work, *first[1:]), memory.load(note(work, slot))
-    doubts = doubtful(Signs.of(A, products, results).among(inside & ~zeros)) & inside
-    trusted, bias = inside & ~doubts, bias_of(work, filter_)
+    inside, zeros = _inside(frame, *first[1:]), memory.load(worklist_at(frame, slot))
+    inexact = inaccurate(ErrorFlags.of(A, products, results).among(inside & ~zeros)) & inside
+    trusted, bias = inside & ~inexact, bias_of(frame, filter_)
     for i, line in enumerate(patch(first, OUTPUTS)):
         for j, place in enumerate(line):
-            with v.builder().if_then(holds(trusted & ~zeros, i * OUTPUTS + j).only, likely=True):
-                write(work, place, filter_, results[i][j] + bias)
+            with when(contains(trusted & ~zeros, i * OUTPUTS + j), likely=True):
+                write(frame, place, filter_, results[i][j] + bias)
     with (
-        v.builder().if_then(((trusted & zeros) > 0).only, likely=False),
+        when((trusted & zeros) > 0, likely=False),
         counting(0, WINDOWS) as window,
-        v.builder().if_then(holds(trusted & zeros, window).only),
+        when(contains(trusted & zeros, window)),
     ):
-        write(work, output_of(work, tile, window), filter_, bias)
-    return doubts
+        write(frame, output_of(frame, tile, window), filter_, bias)
+    return inexact
 
 
 def convolver(step: int, width: int, short: int) -> Kernel:
-    def kernel(call: Any, box: int) -> None:
-        work = open_work(call)
-        job = work.job
-        part, share = divmod(box, -(-job.filters // job.box_filters))
-        first, low = part * job.box_tiles, share * job.box_filters
-        tiles = min(job.box_tiles, job.tiles - first)
+    """Given the filters of a vector and of a register block, and the least rows of such a block."""
+
+    def kernel(call: Any, task: int) -> None:
+        frame = open_frame(call)
+        args = frame.args
+        part, share = divmod(task, -(-args.filters // args.task_filters))
+        first, low = part * args.task_tiles, share * args.task_filters
+        tiles = min(args.task_tiles, args.tiles - first)
         for slot in range((tiles + short - 1) & -short):  # spare slots repeat the last tile
             tile = first + min(slot, tiles - 1)
-            transform_input(work, tile, slot, 0, job.channels)
-            note_zeros(work, tile, slot)
-        for start in range(low, min(low + job.box_filters, job.filters), width):
-            for channel in range(0, job.channels, CHUNK):
-                _multiply_chunk(work, start, channel, tiles)
+            transform_input(frame, tile, slot, 0, args.channels)
+            direct_outputs.list_zeros(frame, tile, slot)
+        for start in range(low, min(low + args.task_filters, args.filters), width):
+            for channel in range(0, args.channels, CHUNK):
+                _multiply_chunk(frame, start, channel, tiles)
             listed = 0
             for slot in range(tiles):
-                doubts = 0
-                for filter_ in range(start, min(start + width, job.filters), step):
+                inexact = 0
+                for filter_ in range(start, min(start + width, args.filters), step):
                     shift = (filter_ - start) // step * WINDOWS
-                    doubts |= _finish(work, first + slot, slot, filter_) << shift
-                if doubts:
-                    listed = note_outputs(work, listed, first + slot, doubts)
-            compute_outputs(work, listed, start)
+                    inexact |= _finish(frame, first + slot, slot, filter_) << shift
+                if inexact:
+                    listed = direct_outputs.list_outputs(frame, listed, first + slot, inexact)
+            direct_outputs.compute_outputs(frame, listed, start)
 
     return kernel
-
-
-@cache
-def compiled() -> int:
-    return native(convolver(lanes(), block(), heights()[1]))

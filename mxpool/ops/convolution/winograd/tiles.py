@@ -1,4 +1,4 @@
-"""What both kernels share: their job, and the way from an image to its transformed tiles.
+"""What both kernels share: their arguments, and the way from an image to its transformed tiles.
 
 Each thread keeps transformed data in scratch memory of its own, as 36 matrices, so that it is still
 in the cache when it is multiplied.
@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
 from mxpool.core.launch import WORD
 from mxpool.jit import memory
 from mxpool.jit import vector as v
+from mxpool.jit.arguments import start_of, unpack
+from mxpool.jit.control import counting
+from mxpool.jit.isa import lanes
 from mxpool.jit.memory import word
 from mxpool.jit.staging import staged
-from mxpool.jit.vector import F32, F64, I32, I64, Operand, Value
+from mxpool.jit.vector import F32, I8, I32, I64, Operand, Value
 
-from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, B, Grid, at, counting, lanes, load, sandwich
+from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, B, Grid, at, load, sandwich
 
 #: The channels that are multiplied at a time.
 CHUNK = 64
@@ -28,11 +29,7 @@ SPACING = 16
 Place = tuple[Value, Value, Value]
 
 
-class Job(NamedTuple):
-    """64-bit words, then an activation's four doubles, then a position's worth of zeros."""
-
-    kernel: Any
-    boxes: Any
+class Arguments(NamedTuple):
     thread_number: Any  # the address of omp_get_thread_num
     tiles: Any
     tile_rows: Any
@@ -46,76 +43,78 @@ class Job(NamedTuple):
     output_width: Any
     filters: Any
     flipped: Any  # whether the taps are read last to first
-    box_tiles: Any
-    box_channels: Any
-    box_filters: Any
-    # In floats: from one of 36 matrices to the next, and where the areas after the inputs' start.
+    task_tiles: Any
+    task_channels: Any
+    task_filters: Any
+    # In floats of a thread's scratch memory: from one of 36 matrices to the next, where each area
+    # starts (the inputs' at 0), and the size of it all.
     input_plane: Any
     product_plane: Any
     products: Any
     weights: Any
-    notes: Any
+    worklist: Any
     thread_floats: Any
+    zeros: Any = 0  # a table that is read in place of a position outside the image
+    reals: Any = (0.0,) * 4  # the first fields of an Activation
 
 
-class Work(NamedTuple):
-    job: Job
-    activation: tuple[Value, ...]
+class Frame(NamedTuple):
+    args: Arguments
     zeros: Value
     arrays: tuple[Value, ...]
     scratch: Value
 
 
 @staged
-def open_work(call: Value) -> Work:
+def open_frame(call: Value) -> Frame:
     """The step's first array is the scratch memory of all threads."""
-    words, size = word(call, WORD["arguments"], I64.as_pointer()), len(Job._fields)
-    job = Job(*(word(words, index) for index in range(size)))
-    scratch, *arrays = (word(call, WORD["arrays"] + i, F32.as_pointer()) for i in range(6))
-    function = job.thread_number.cast("inttoptr", ir.FunctionType(I32, []).as_pointer())
-    thread = Value(v.builder().call(function.only, [])).to(I64)
+    args, (scratch, *arrays) = unpack(Arguments, call)
+    thread = v.call_at(args.thread_number, I32).to(I64)
     thread = v.where(word(call, WORD["threads"]) > 1, thread, 0)
-    return Work(
-        job,
-        tuple(word(words, size + index, F64).to(F32) for index in range(4)),
-        at(memory.address(words, I64, size + 4)),
-        tuple(arrays),
-        at(scratch, thread * job.thread_floats),
+    return Frame(
+        args._replace(reals=tuple(each.to(F32) for each in args.reals)),
+        at(memory.address(start_of(call), I8, args.zeros)),
+        tuple(arrays[:5]),
+        at(scratch, thread * args.thread_floats),
     )
 
 
-def note(work: Work, *offsets: Operand) -> Value:
-    """The address of one of the 64-bit words in which a kernel lists what to compute directly."""
-    return memory.address(at(work.scratch, work.job.notes), I64, *offsets)
+def worklist_at(frame: Frame, *offsets: Operand) -> Value:
+    """The address of a 64-bit word of the list of what to compute directly."""
+    return memory.address(at(frame.scratch, frame.args.worklist), I64, *offsets)
 
 
-def corner(job: Job, tile: Value) -> Place:
-    """Of a tile's first output."""
-    line = tile // job.tile_columns
-    return line // job.tile_rows, line % job.tile_rows * OUTPUTS, tile % job.tile_columns * OUTPUTS
+def corner(args: Arguments, tile: Value) -> Place:
+    """The place of a tile's first output."""
+    line = tile // args.tile_columns
+    return (
+        line // args.tile_rows,
+        line % args.tile_rows * OUTPUTS,
+        tile % args.tile_columns * OUTPUTS,
+    )
 
 
 def _position_at(
-    work: Work, array: Value, place: Place, sizes: tuple[Value, ...]
+    frame: Frame, array: Value, place: Place, sizes: tuple[Value, ...]
 ) -> tuple[Value, Value]:
     """Its address, and whether it is in the image. One that is not holds zeros."""
     (image, row, column), (height, width, channels) = place, sizes
     address = at(array, ((image * height + row) * width + column) * channels)
     inside = row.below(height) & column.below(width)
-    return v.each(v.builder().select, inside, address, work.zeros), inside
+    return v.each(v.builder().select, inside, address, frame.zeros), inside
 
 
-def input_at(work: Work, place: Place) -> tuple[Value, Value]:
+def input_at(frame: Frame, place: Place) -> tuple[Value, Value]:
     """A position of the step's x, counted from the start of its padding."""
-    job, (image, row, column) = work.job, place
-    place = (image, row - job.pad_top, column - job.pad_left)
-    return _position_at(work, work.arrays[0], place, (job.height, job.width, job.channels))
+    args, (image, row, column) = frame.args, place
+    place = (image, row - args.pad_top, column - args.pad_left)
+    return _position_at(frame, frame.arrays[0], place, (args.height, args.width, args.channels))
 
 
-def gradient_at(work: Work, place: Place) -> tuple[Value, Value]:
+def gradient_at(frame: Frame, place: Place) -> tuple[Value, Value]:
     """A position of dy, in a step that has it after x."""
-    sizes = (work.job.output_height, work.job.output_width, work.job.filters)
-    return _position_at(work, work.arrays[1], place, sizes)
+    sizes = (frame.args.output_height, frame.args.output_width, frame.args.filters)
+    return _position_at(frame, frame.arrays[1], place, sizes)
 
 
 def patch(first: Place, side: int) -> list[list[Place]]:
@@ -134,14 +133,16 @@ def scatter(grid: Grid, first: Value, plane: Value) -> None:
 
 
 @staged
-def transform_input(work: Work, tile: Value, slot: Value, low: Value, count: Value) -> None:
+def transform_input(frame: Frame, tile: Value, slot: Value, low: Value, count: Value) -> None:
     """Some channels of the step's x, into (chunk, 36, slot, channel)."""
-    job = work.job
-    places = [[input_at(work, each)[0] for each in line] for line in patch(corner(job, tile), SIDE)]
+    args = frame.args
+    places = [
+        [input_at(frame, each)[0] for each in line] for line in patch(corner(args, tile), SIDE)
+    ]
     with counting(0, count, lanes()) as channel:
         grid = sandwich(B, [[load(place, low, channel) for place in line] for line in places])
         for line in places[TAPS - 1 :]:  # what the next tile is the first to read
             for place in line[TAPS - 1 :]:
-                memory.prefetch(at(place, low, channel, job.channels * OUTPUTS))
-        chunk = channel // CHUNK * MATRICES * job.input_plane
-        scatter(grid, at(work.scratch, chunk, slot * CHUNK, channel % CHUNK), job.input_plane)
+                memory.prefetch(at(place, low, channel, args.channels * OUTPUTS))
+        chunk = channel // CHUNK * MATRICES * args.input_plane
+        scatter(grid, at(frame.scratch, chunk, slot * CHUNK, channel % CHUNK), args.input_plane)

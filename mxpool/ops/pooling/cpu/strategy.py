@@ -11,9 +11,9 @@ from mxpool.core.layout import ceil_div
 from mxpool.jit.isa import target
 
 from ..problem import MAX_CHAIN
-from .gather import Gather
-from .slots import RING
-from .strips import LINE
+from .accumulate import RING
+from .permutes import LINE
+from .tap_tables import Gather
 
 #: Windows with more taps than this are read in memory order.
 _MANY_TAPS = 64
@@ -23,6 +23,7 @@ class Strategy(NamedTuple):
     name: str
     #: Roughly, the vector instructions per target row.
     cost: float
+    #: Column taps that are handled together.
     batch: int = 1
     #: Columns to a vector.
     pixels: int = 1
@@ -35,12 +36,12 @@ class Strategy(NamedTuple):
 
 
 def choose(gather: Gather, inner: int) -> Strategy:
-    options = _small(gather, inner) if gather.recipe.side else _any_size(gather, inner)
+    options = _small(gather, inner) if gather.key.side else _any_size(gather, inner)
     return min(options, key=lambda option: (option.cost, -option.pixels))
 
 
 def _tap_by_tap(gather: Gather, inner: int) -> Strategy:
-    vectors = gather.columns.targets * ceil_div(inner, gather.recipe.lanes)
+    vectors = gather.columns.targets * ceil_div(inner, gather.key.lanes)
     return Strategy("across_channels", vectors * (gather.row_taps * gather.column_taps * 1.5 + 4))
 
 
@@ -50,16 +51,17 @@ def _small(gather: Gather, inner: int) -> Iterator[Strategy]:
 
 
 def _any_size(gather: Gather, inner: int) -> Iterator[Strategy]:
-    recipe, plain = gather.recipe, _tap_by_tap(gather, inner)
+    key, plain = gather.key, _tap_by_tap(gather, inner)
     rows, columns, targets = gather.row_taps, gather.column_taps, gather.columns.targets
-    vectors, dense = ceil_div(inner, recipe.lanes), gather.columns.step == 1
-    chain = rows + columns if recipe.stacks else rows * columns
-    short = chain <= MAX_CHAIN or not recipe.reducer.sums
-    # Batches of taps take turns at each block. From main memory, only strict order is fast.
-    batch = 64 if vectors <= target().members else 8 if gather.cached else 1
+    vectors, dense = ceil_div(inner, key.lanes), gather.columns.step == 1
+    chain = rows + columns if key.stacks else rows * columns
+    short = chain <= MAX_CHAIN or not key.reducer.reduction.sums
+    # A batch of taps is read for one block of channels after another. Out of cache, only strict
+    # memory order, a batch of 1, is fast.
+    batch = 64 if vectors <= target().unroll else 8 if gather.cached else 1
     totals = targets * vectors * rows * ceil_div(columns, max(batch, 8)) * 6
     yield Strategy("across_channels_long", plain.cost + totals, batch)
-    if not recipe.overlapping:
+    if not key.overlapping:
         if rows * columns <= _MANY_TAPS and (batch > 1 or columns <= 8 or gather.backward):
             yield plain
     elif short and dense and columns <= RING:
@@ -70,32 +72,30 @@ def _any_size(gather: Gather, inner: int) -> Iterator[Strategy]:
     if short:
         yield from _chunked(gather, inner)
     if inner == 1 and dense:
-        cost = targets * (rows * ceil_div(columns, recipe.lanes) * 1.5 + 12)
+        cost = targets * (rows * ceil_div(columns, key.lanes) * 1.5 + 12)
         yield Strategy("along_windows", cost, batch=64)
 
 
 def _chunked(gather: Gather, inner: int) -> Iterator[Strategy]:
     """The ways to cut a row. More targets to a vector leave less of a strip for their taps."""
-    recipe, (_, _, step, sources) = gather.recipe, gather.columns
-    if 2 * inner > recipe.lanes:
+    key, (_, _, step, sources) = gather.key, gather.columns
+    if 2 * inner > key.lanes:
         return
     rows, columns = gather.row_taps, gather.column_taps
-    per_vector, picks = rows * 2 + 2, columns * (1 if recipe.stacks else rows) * 2.5 + 6
-    shares_line = 2 * columns * step * inner <= LINE * recipe.lanes
-    strips = [1] if not recipe.stacks else [1, 2] if recipe.side else [2, *[LINE] * shares_line]
-    spreads = _spreads(gather, recipe.lanes // inner)
-    for strip in strips:
-        room = min(strip, 2) * recipe.lanes // inner
+    per_vector, picks = rows * 2 + 2, columns * (1 if key.stacks else rows) * 2.5 + 6
+    shares_line = 2 * columns * step * inner <= LINE * key.lanes
+    widths = [1] if not key.stacks else [1, 2] if key.side else [2, *[LINE] * shares_line]
+    spreads = _spreads(gather, key.lanes // inner)
+    for strip in widths:
+        room = min(strip, 2) * key.lanes // inner
         for pixels, spread in enumerate(spreads, 1):
             if spread >= room:
                 break
-            batch, chunks = (
-                (room - 1 - spread) // step + 1,
-                ceil_div(gather.columns.targets, pixels),
-            )
+            batch = (room - 1 - spread) // step + 1
+            chunks = ceil_div(gather.columns.targets, pixels)
             reads = chunks * ceil_div(columns, batch)
-            stacked = ceil_div(sources * inner, recipe.lanes) if strip == LINE else reads * strip
-            cost = stacked * per_vector + chunks * picks + (0 if recipe.side else reads * 4)
+            stacked = ceil_div(sources * inner, key.lanes) if strip == LINE else reads * strip
+            cost = stacked * per_vector + chunks * picks + (0 if key.side else reads * 4)
             yield Strategy("along_rows", cost, batch, pixels, strip)
 
 

@@ -13,8 +13,8 @@ from mxpool.core.routine import Pass
 from ..geometry import Geometry, Taps, outer, with_long_rows
 from ..problem import Problem
 from ..reductions import reduction_for
+from .frame import KernelKey
 from .reducers import reducer_for
-from .site import Recipe
 
 #: Traffic beyond this will not be in the caches.
 _CACHED_BYTES = 20 * 2**20
@@ -22,35 +22,35 @@ _CACHED_BYTES = 20 * 2**20
 _SMALL_SIDE = 4
 
 
-def _recipes(problem: Problem, pass_: Pass) -> tuple[Recipe, ...]:
-    """Best first. They follow from the parameters alone, so that no size brings a new one."""
+def _keys(problem: Problem, pass_: Pass) -> tuple[KernelKey, ...]:
+    """Best first. They follow from the parameters alone, so that a new size never compiles."""
     params, reducer = problem.params, reducer_for(reduction_for(problem.params, pass_))
-    recipe, backward = partial(Recipe, reducer, problem.dtype), pass_ is Pass.BACKWARD
+    key, backward = partial(KernelKey, reducer, problem.dtype), pass_ is Pass.BACKWARD
     if not params.kernel:
         if not backward:
-            return (recipe(),)
+            return (key(),)
         if params.global_pool or set(params.output_size) == {1}:
-            return (recipe(side=1),)
-        return recipe(side=2), recipe()  # at most two windows share an input, unless it grows
+            return (key(side=1),)
+        return key(side=2), key()  # at most two windows share an input, unless it grows
     # The reads that stacking saves for each column of an output row.
     saved = (math.prod(params.kernel[:-1]) - 1) * (params.kernel[-1] / params.stride[-1] - 1)
-    if saved >= 6 and params.dilate[-1] == 1 and (reducer.separable or reducer.splits):
-        return (recipe(overlapping=True),)
+    if saved >= 6 and params.dilate[-1] == 1 and (reducer.separable or reducer.stackable):
+        return (key(overlapping=True),)
     taps = params.kernel
     if backward:  # the windows that can hold one input
         axes = zip(taps, params.stride, params.dilate, strict=True)
         taps = tuple(ceil_div(k, stride // math.gcd(stride, step)) for k, stride, step in axes)
     side = max(math.prod(taps[:-1]), taps[-1])
-    return (recipe(side=side if side <= _SMALL_SIDE else 0),)
+    return (key(side=side if side <= _SMALL_SIDE else 0),)
 
 
 class Gather:
-    """All that does not depend on the memory format."""
+    """The taps of a pass, which do not depend on the memory format."""
 
     def __init__(self, problem: Problem, geometry: Geometry, pass_: Pass) -> None:
         self.backward = backward = pass_ is Pass.BACKWARD
-        self.recipes = _recipes(problem, pass_)
-        stays_small = self.recipes[0].side and not backward  # joining axes lengthens the windows
+        self.keys = _keys(problem, pass_)
+        stays_small = self.keys[0].side and not backward  # joining axes lengthens the windows
         self.axes = geometry.axes if stays_small else with_long_rows(geometry.axes, backward)
         self.taps = [x.taps.transposed() if backward else x.taps for x in self.axes]
         *above, self.columns = self.taps
@@ -60,7 +60,7 @@ class Gather:
         self.row_taps = int(self.depth.size.max() * self.height.size.max())
         self.column_taps = int(self.columns.size.max())
         side = max(self.row_taps, self.column_taps)
-        self.recipe = next(each for each in self.recipes if not 0 < each.side < side)
+        self.key = next(each for each in self.keys if not 0 < each.side < side)
         elements = math.prod(problem.shape) + math.prod(problem.output_shape)
         self.traffic = elements * problem.dtype.itemsize
         self.cached = self.traffic <= _CACHED_BYTES
@@ -69,7 +69,7 @@ class Gather:
     def is_one_window(self) -> bool:
         """Whether a plane has one target, which simply combines all its sources."""
         whole = len(self.axes) == 1 and self.axes[0].is_global
-        return whole and self.recipe.reducer.separable and not self.backward
+        return whole and self.key.reducer.separable and not self.backward
 
     @property
     def tables(self) -> dict[str, np.ndarray]:
@@ -96,17 +96,16 @@ class Gather:
 
     @cached_property
     def _axis_tags(self) -> list[tuple[np.ndarray | None, np.ndarray | None]]:
-        return [self.recipe.reducer.tags(axis) for axis in self.axes]
+        return [self.key.reducer.tags(axis) for axis in self.axes]
 
     def _tags(self, name: str, axes: slice) -> dict[str, np.ndarray]:
         tables = {}
-        for side, tags in zip(
-            ("source", "target"), zip(*self._axis_tags, strict=True), strict=True
-        ):
+        of_sources, of_targets = zip(*self._axis_tags, strict=True)
+        for side, tags in (("source", of_sources), ("target", of_targets)):
             if tags[0] is None:
                 continue
-            if self.recipe.reducer.tags_multiply:
-                table = outer(np.multiply, tags[axes]).astype(self.recipe.accumulator)
+            if self.key.reducer.tags_multiply:
+                table = outer(np.multiply, tags[axes]).astype(self.key.accumulator)
             else:
                 table = _int32(np.maximum(outer(np.add, tags[axes]), -1))
             tables[f"{side}_{name}_tag"] = table

@@ -24,8 +24,8 @@ from .algebra import Grid
 
 #: A result this far below the largest product may be nothing but rounding error.
 _NOISE = 2.0**-17
-#: One this far below has lost digits. That is no accident where it happens to `_SEVERAL` results of
-#: one lane, or to one result in four lanes side by side.
+#: One this far below is *faint*: it has lost digits. A single one may be small by chance, so it is
+#: recomputed only if its lane has `_SEVERAL`, or if it is faint in four lanes side by side.
 _FAINT, _SEVERAL = 2.0**-10, 3
 #: Smaller products cannot overflow in the transform.
 _LARGEST = int(np.float32(2.0**110).view(np.int32))
@@ -54,15 +54,15 @@ def _below(sizes: list[Value], limit: Value) -> Value:
     return found
 
 
-class Signs(NamedTuple):
-    """For each lane: two sets of its results, and 1 if a product that is too large spoils all."""
+class ErrorFlags(NamedTuple):
+    """For each lane: two sets of its results, and 1 if a product may have overflowed."""
 
     noise: Value
     faint: Value
-    spoilt: Value
+    overflow: Value
 
     @classmethod
-    def of(cls, matrix: np.ndarray, products: Grid, results: Grid) -> Signs:
+    def of(cls, matrix: np.ndarray, products: Grid, results: Grid) -> ErrorFlags:
         """`results` are the `sandwich` of the others."""
         reach = np.abs(matrix).max(axis=0)
         gain = reach.max() ** 2
@@ -71,24 +71,24 @@ class Signs(NamedTuple):
         noise, faint = (_below(sizes, _times(largest, gain * ratio)) for ratio in (_NOISE, _FAINT))
         return cls(noise, faint, (largest > _LARGEST).cast("zext", I32))
 
-    def among(self, results: Value) -> Signs:
-        """Where only these results can be too small."""
-        return Signs(self.noise & results, self.faint & results, self.spoilt)
+    def among(self, results: Value) -> ErrorFlags:
+        """With `noise` and `faint` limited to this set."""
+        return ErrorFlags(self.noise & results, self.faint & results, self.overflow)
 
 
-def doubtful(signs: Signs, strict: Value | None = None) -> Value:
+def inaccurate(flags: ErrorFlags, strict: Value | None = None) -> Value:
     """The set of results that some lane cannot trust. A `strict` lane trusts none that is faint."""
-    others = signs.faint
+    others = flags.faint  # each round clears its lowest bit
     for _ in range(_SEVERAL - 1):
         others = others & (others - 1)
     suspect = others > 0 if strict is None else (others > 0) | strict
-    by_lane = v.where(suspect, signs.faint, signs.noise) | (0 - signs.spoilt)
+    by_lane = v.where(suspect, flags.faint, flags.noise) | (0 - flags.overflow)
     # The results that are faint in a lane and in its next three.
-    shared = signs.faint
+    shared = flags.faint
     for step in (1, 2):
         shared &= shared.shuffle([(lane + step) % shared.lanes for lane in range(shared.lanes)])
     return v.across_lanes("or", by_lane | shared).to(I64)
 
 
-def holds(members: Value, index: Value | int) -> Value:
-    return (members >> index & 1) > 0
+def contains(bits: Value, index: Value | int) -> Value:
+    return (bits >> index & 1) > 0
