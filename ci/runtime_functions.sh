@@ -34,12 +34,17 @@ unittest_cupy() {
     done
 }
 
-# Needs no GPU, but installs mxnet-cu112, which is 500 MB, into an environment of its own.
-unittest_gpu_dispatch() {
+# Installs mxnet-cu112, which is 500 MB, into an environment of its own, beside stand-in libraries.
+cuda_wheel() {
     python3 -m venv .venv-cu112
     .venv-cu112/bin/pip install --quiet --editable ".[cu112]" pytest
     mkdir -p .venv-cu112/cuda
     .venv-cu112/bin/python tests/python/stand_in/build.py .venv-cu112/cuda
+}
+
+# Needs no GPU.
+unittest_gpu_dispatch() {
+    cuda_wheel
     for suite in tests/python/stand_in/test_*.py; do
         LD_LIBRARY_PATH=$PWD/.venv-cu112/cuda .venv-cu112/bin/python -m pytest -q "$suite"
     done
@@ -74,18 +79,18 @@ address_sanitizer() {
     rm -rf "$work"
 }
 
-# Reads of freed memory inside MXNet, which AddressSanitizer cannot see. Needs valgrind.
-valgrind() {
-    local calls=tests/python/common/brief_calls.py log
-    log=$(mktemp)
+# Reads of freed memory inside MXNet, which AddressSanitizer cannot see. Needs valgrind. It takes
+# the CUDA wheel, since only that one looks at an operator's closure again after running it.
+valgrind() (
+    cuda_wheel
+    export LD_LIBRARY_PATH=$PWD/.venv-cu112/cuda
     export NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+f16c,+fma  # valgrind has no AVX-512
-    python $calls  # so that nothing compiles under it
-    command valgrind --undef-value-errors=no --log-file="$log" python $calls
-    unset NUMBA_CPU_NAME NUMBA_CPU_FEATURES
-    grep "ERROR SUMMARY" "$log"
-    if grep -B30 -A12 "free'd" "$log"; then return 1; fi
-    rm "$log"
-}
+    calls=".venv-cu112/bin/python tests/python/common/brief_calls.py" log=.venv-cu112/valgrind.log
+    $calls  # so that nothing compiles under it
+    command valgrind --undef-value-errors=no --log-file=$log $calls
+    if grep -B14 "free'd" $log; then return 1; fi
+    echo "no freed memory was touched"
+)
 
 # MXNet's own tests, with the plugin. Set MXNET_SOURCE to a source tree of 1.9.
 upstream_tests() {

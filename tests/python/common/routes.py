@@ -51,19 +51,19 @@ class Gluon:
 
 
 class Bind:
-    """Predicts with a new executor on the same arrays, which stock's fusion pass has seen."""
+    """Predicts with a second executor on the same arrays, which stock's fusion pass has seen."""
 
     modes = ("train", "predict", "dry run")
 
     def __init__(self, symbol, inputs, grad_req):
         self.trainer = symbol.simple_bind(mx.cpu(), grad_req, **inputs)
         arguments, states = self.trainer.arg_dict, self.trainer.aux_dict
-        self.predictor = lambda: symbol.bind(mx.cpu(), arguments, None, "null", states)
+        self.predictor = symbol.bind(mx.cpu(), arguments, None, "null", states)
         self.arrays, self.gradients = arguments | states, self.trainer.grad_dict
 
     def run(self, mode, heads):
         records, trains = MODES[mode]
-        outputs = (self.trainer if trains else self.predictor()).forward(is_train=trains)
+        outputs = (self.trainer if trains else self.predictor).forward(is_train=trains)
         if records:
             self.trainer.backward(heads)
         return outputs
