@@ -112,7 +112,7 @@ upstream_tests() {
 # Set PYTHONS to the interpreters to try.
 packaging() {
     local repository=$PWD work python
-    local imports="import mxnet, mxpool.ops.pooling.cuda.recipe as cuda; cuda.templates()"
+    local imports="import mxnet, mxpool.ops.pooling.cuda.source as cuda; cuda.templates()"
     work=$(mktemp -d)
     for python in ${PYTHONS:-python3.10 python3.11 python3.12}; do
         "$python" -m venv --clear "$work/env"
