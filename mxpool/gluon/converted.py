@@ -113,7 +113,8 @@ class _Traced(_Converted):
         if not isinstance(first, mx.nd.NDArray):
             first = next(iter(leaves(args, TENSORS)), None)
         if isinstance(first, mx.sym.Symbol):
-            return self._on_symbols(args)
+            traced = tracing.trace(self, args, self._original)
+            return _as_returned(tracing.rewritten(traced, self._goals), self, args)
         if self._active and first is not None:
             with first.context:
                 return self._call_cached_op(*args)
@@ -137,17 +138,6 @@ class _Traced(_Converted):
             for block in blocks:
                 block._active = True
 
-    def _on_symbols(self, args: Sequence[Any]) -> Any:
-        """The rewritten graph, as a part of the caller's."""
-        traced = tracing.rewritten(tracing.trace(self, args, self._original), self._goals)
-        outputs = iter(tracing.applied(traced, self, args))
-
-        def rewritten(symbol: Any) -> Any:
-            group = [next(outputs) for _ in symbol.list_outputs()]
-            return group[0] if len(group) == 1 else mx.sym.Group(group, type(symbol))
-
-        return replaced(traced.returned, mx.sym.Symbol, rewritten)
-
     def _mode(self) -> tuple[bool, ...]:
         """Detectors, for one, give other outputs in training."""
         return mx.autograd.is_training(), mx.autograd.is_recording(), self._inner_class is None
@@ -168,7 +158,7 @@ class _Traced(_Converted):
 
     def _expose(self, graph: Any) -> None:
         """Puts the graph that ran last where `export` and other tools read it. No call does."""
-        if self._inner_class:
+        if self._inner_class or _has_own_call(self._original):
             self.__dict__.update({name: getattr(graph, name) for name in COMPILED})
 
     def _build_cache(self, *args: Any) -> None:
@@ -239,6 +229,35 @@ def _on_inner_view(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _has_own_call(kind: Any) -> bool:
+    return not kind.__call__.__module__.startswith("mxnet.")
+
+
+def _own_call(self: _Traced, /, *args: Any, **kwargs: Any) -> Any:
+    """A class's own `__call__` is written for the original's layout, like its other methods."""
+    method = functools.partial(self._original.__call__, **kwargs)
+
+    def rewritten() -> Trace:
+        with mx.name.NameManager():
+            traced = tracing.trace(self, args, self._original, method=method)
+        return tracing.rewritten(traced, self._goals)
+
+    if leaves(args, mx.sym.Symbol):
+        return _as_returned(rewritten(), self, args)
+    return between_transposes(self, functools.partial(method, self._inner()), args, rewritten)
+
+
+def _as_returned(traced: Trace, block: Any, args: Sequence[Any]) -> Any:
+    """The graph on the symbols in `args`, as a part of the caller's."""
+    outputs = iter(tracing.applied(traced, block, args))
+
+    def rewritten(symbol: Any) -> Any:
+        group = [next(outputs) for _ in symbol.list_outputs()]
+        return group[0] if len(group) == 1 else mx.sym.Group(group, type(symbol))
+
+    return replaced(traced.returned, mx.sym.Symbol, rewritten)
+
+
 def _new_converted(original: Any, goals: tuple[Goal, ...]) -> Any:
     """An object without state, of a new subclass of the class `original`."""
 
@@ -253,6 +272,8 @@ def _new_converted(original: Any, goals: tuple[Goal, ...]) -> Any:
     methods = {k: _on_inner_view(v) for k, v in members.items() if inspect.isfunction(v)}
     if issubclass(original, mx.gluon.rnn.HybridSequentialRNNCell):  # whose call skips `forward`
         methods["__call__"] = HybridBlock.__call__
+    elif _has_own_call(original):
+        methods["__call__"] = _own_call
     inner = subclass(_Traced, (Goal(goals[-1].last, "unchanged", "unchanged"),))
     return object.__new__(subclass(_Traced, goals, _inner_class=inner, **methods))
 

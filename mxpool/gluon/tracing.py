@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,8 +62,16 @@ def compiled_graph(block: Any, args: Sequence[Any] = ()) -> Trace:
     return Trace(inputs, symbol, _variables(block, inputs, leaves(args, TENSORS)))
 
 
-def trace(block: Any, args: Sequence[Any], kind: Any = None, imperative: bool = False) -> Trace:
-    """The graph that the `forward` of a block, taken to be of class `kind`, gives for such `args`.
+def trace(
+    block: Any,
+    args: Sequence[Any],
+    kind: Any = None,
+    imperative: bool = False,
+    method: Callable[..., Any] | None = None,
+) -> Trace:
+    """The graph that a block, taken to be of class `kind`, gives for such `args`.
+
+    It is that of `forward`, unless another `method` is given.
 
     Hybridizing traces the Python of every child. In an `imperative` call, a child that is
     hybridized runs the graph that it already has.
@@ -81,7 +89,8 @@ def trace(block: Any, args: Sequence[Any], kind: Any = None, imperative: bool = 
     unused = iter(inputs)
     try:
         with preserving_random_state():
-            returned = scratch.forward(*replaced(args, TENSORS, lambda _: next(unused)))
+            run = functools.partial(method, scratch) if method else scratch.forward
+            returned = run(*replaced(args, TENSORS, lambda _: next(unused)))
     except (AttributeError, NotImplementedError, mx.base.NotImplementedForSymbol) as error:
         raise GraphError(
             f"{type(block).__name__} must work hybridized, but given {len(inputs)} symbols it "

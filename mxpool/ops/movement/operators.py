@@ -74,7 +74,7 @@ class MoveChannels(Operator[MoveParams]):
     params = MoveParams
 
     def signature(self, params: MoveParams) -> Signature:
-        return Signature()
+        return Signature(no_second_order="")
 
     def shapes(self, params: MoveParams, known: Shapes) -> Shapes:
         if len(shape := known["data"]) < 3:

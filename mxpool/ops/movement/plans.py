@@ -7,7 +7,7 @@ import math
 
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan, Shapes
-from mxpool.core.routine import Routine
+from mxpool.core.routine import Pass, Routine
 
 from .kernels import copy_rows, transpose
 
@@ -42,7 +42,8 @@ class TransposePlan(Plan):
 
     def forward(self, routine: Routine) -> None:
         launch = transpose(self._batch, self._rows, self._columns, self._itemsize)
-        routine.run(launch, routine["data"], routine["output"])
+        source, target = ("d_data", "dy") if routine.pass_ is Pass.TANGENT else ("data", "output")
+        routine.run(launch, routine[source], routine[target])
 
     def backward(self, routine: Routine) -> None:
         launch = transpose(self._batch, self._columns, self._rows, self._itemsize)

@@ -395,3 +395,18 @@ def test_a_method_that_a_block_holds_sees_the_blocks_attributes(clone, hybridize
     net.factor = 3
     net.hybridize(hybridize)
     assert (net(mx.nd.ones((1, 2, 3, 4))).asnumpy() == -3).all()
+
+
+class Cropping(nn.Conv2D):
+    def __call__(self, x, channels=2):
+        return super().__call__(x.slice_axis(1, 0, channels)).slice_axis(3, 1, None)
+
+
+@both_ways
+def test_a_classes_own_call_sees_the_originals_layout(x, hybridized):
+    original = randomize(Cropping(4, 1), x)
+    net = converted(original, hybridized)
+    assert_near(net(nhwc(x), channels=2), nhwc(original(x)))
+    parent = sequence(net)
+    parent.hybridize()
+    assert_near(parent(nhwc(x)), nhwc(original(x)))

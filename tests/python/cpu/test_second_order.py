@@ -35,6 +35,13 @@ def test_adaptive_avg_pooling_2d():
     check_gradient_penalty(sample((2, 40, 50, 70)), params, lambda x: pool(x, output_size=3))
 
 
+def test_a_transpose_in_a_compiled_graph():
+    params = {"kernel": (2, 2), "layout": "NHWC"}
+    moved = mx.gluon.nn.HybridLambda(lambda F, x: F.Pooling(x.transpose((0, 2, 3, 1)), **params))
+    moved.hybridize()
+    check_gradient_penalty(sample((2, 3, 5, 4)), {"kernel": (2, 2)}, moved)
+
+
 def test_third_order():
     x = mx.nd.array([[[1, 2, 4, 3]]])
     x.attach_grad()
