@@ -404,7 +404,7 @@ class Cropping(nn.Conv2D):
 
 @both_ways
 def test_a_classes_own_call_sees_the_originals_layout(x, hybridized):
-    original = randomize(Cropping(4, 1), x)
+    original = randomize(Cropping(4, 1), x[:, :2])
     net = converted(original, hybridized)
     assert_near(net(nhwc(x), channels=2), nhwc(original(x)))
     parent = sequence(net)
