@@ -75,7 +75,7 @@ def test_a_fork_while_another_thread_compiles(tmp_path):
     source = """
         import threading
         from numba.core import event
-        from mxpool.ops import threads
+        from mxpool.jit import threads
         compiling, forked, lock = threading.Event(), threading.Event(), threads.planning
         class Planning:  # keeps the thread out of MXNet's engine, which a fork must not overlap
             def __enter__(self):
