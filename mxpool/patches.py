@@ -55,6 +55,7 @@ def _operator(operator: Operator[Any]) -> Patch:
 _WEIGHT_LAYOUT = "a Parameter does not know that its convolution is channels-last"
 _FANS = "initializers take every weight for channels-first"
 _FITTED = "a channels-last graph is fused and fitted to its device when it is compiled"
+_SECOND_TEAM = "a second OpenMP team would stop the engine's from spinning between operators"
 _NWC = "it refuses NWC, which the operator takes"
 
 PATCHES = (
@@ -105,6 +106,16 @@ PATCHES = (
         "mxnet.base._LIB.MXNDArrayToDLPack",
         lambda _: loader.bridge().mxpool_to_dlpack,
         "an exported weight can change unseen, so its packed form must not be cached",
+    ),
+    _wrap(
+        "mxnet.base._LIB.MXNDArraySyncCopyFromCPU",
+        lambda _: loader.bridge().mxpool_copy_from_numpy,
+        _SECOND_TEAM,
+    ),
+    _wrap(
+        "mxnet.base._LIB.MXNDArraySyncCopyToCPU",
+        lambda _: loader.bridge().mxpool_copy_to_numpy,
+        _SECOND_TEAM,
     ),
     Patch(
         "mxnet.base.error_types",

@@ -26,6 +26,8 @@ class Launch(NamedTuple):
     failure: str = ""
     #: A C function and its argument, or zeros. Whoever keeps the launch calls it when done.
     release: tuple[int, int] = (0, 0)
+    #: Roughly, the memory behind `release`, and that of a handle made from it.
+    held_bytes: int = 0
 
 
 class Call(ctypes.Structure):

@@ -31,7 +31,7 @@ def strides_of(shape: Shape) -> Shape:
 def filled_in(shape: Shape, *others: Shape | None) -> Shape:
     """`shape`, with its unknown lengths taken from the others that have its rank."""
     for other in others:
-        if other and len(other) == len(shape):
+        if UNKNOWN in shape and other and len(other) == len(shape):
             shape = tuple(b if a == UNKNOWN else a for a, b in zip(shape, other, strict=True))
     return shape
 

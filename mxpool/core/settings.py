@@ -15,3 +15,11 @@ def preference() -> str | None:
     if name not in (None, *BACKENDS):
         raise OperatorError(f"MXPOOL_BACKEND is {name!r}, but must be numba, onednn or unset")
     return name
+
+
+def plan_cache_bytes() -> int:
+    """How much memory the remembered plans may hold."""
+    given = os.environ.get("MXPOOL_PLAN_CACHE_MB") or "384"
+    if not given.isdecimal():
+        raise OperatorError(f"MXPOOL_PLAN_CACHE_MB is {given!r}, but must be a whole number")
+    return int(given) << 20

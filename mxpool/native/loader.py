@@ -7,6 +7,8 @@ import importlib.util
 from functools import cache
 from pathlib import Path
 
+from mxpool.core.settings import plan_cache_bytes
+
 from . import protocol
 from .abi import builds
 
@@ -23,4 +25,5 @@ def bridge() -> ctypes.CDLL:
     library = ctypes.CDLL(spec.origin)  # it links to libmxnet.so by name, which is loaded by now
     library.mxpool_layouts.restype = ctypes.c_char_p
     protocol.check(library.mxpool_layouts().decode())
+    library.mxpool_limit_replies(ctypes.c_size_t(plan_cache_bytes()))
     return library

@@ -10,7 +10,7 @@ import math
 import threading
 import traceback
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -139,13 +139,21 @@ class _Node:
         return protocol.Plan(False, brief, threads, [_record(r, served[r.pass_]) for r in routines])
 
 
+@lru_cache(maxsize=1024)
+def _node(operator: str, *attributes: tuple[str, str]) -> _Node:
+    return _Node(OPERATORS[operator], dict(attributes))
+
+
 def _step(step: Step) -> protocol.Step:
     """It gets the whole team or one thread.
 
     libgomp ends the threads that a smaller team leaves out, for the next operator to start again.
     """
     launch, arrays, when, output, lazy = step
-    parallel, resource = launch.max_threads > 1, protocol.Resource(*launch.release)
+    parallel, resource = (
+        launch.max_threads > 1,
+        protocol.Resource(*launch.release, launch.held_bytes),
+    )
     return protocol.Step(
         launch.entry,
         launch.arguments,
@@ -167,7 +175,7 @@ def _record(routine: Routine, passes: int) -> protocol.Routine:
 def _answer(request: bytes) -> bytes:
     name, operator, arguments, attributes = protocol.read_request(request)
     try:
-        node = _Node(OPERATORS[operator], visible(attributes))
+        node = _node(operator, *visible(attributes).items())
         return protocol.encode("") + protocol.encode(getattr(node, name)(**arguments))
     except OperatorError as error:
         message = f"{operator}: {error}"

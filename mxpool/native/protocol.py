@@ -2,10 +2,10 @@
 
 The bridge lists its declarations when it is loaded, and `check` compares them with these.
 
-A request is text fields that each end in a zero: its name, the operator, the name and JSON value of
-each argument, an empty field, and the name and value of each of the node's attributes. A reply is
-an error message, or an empty one and a record. In it a number is 64 bits, text and lists follow
-their length, and a record is its fields.
+A request is text fields that each end in a zero: the operator, the name and JSON value of each
+argument, an empty field, the name and value of each of the node's attributes, and the request's own
+name. A reply is an error message, or an empty one and a record. In it a number is 64 bits, text and
+lists follow their length, and a record is its fields.
 """
 
 from __future__ import annotations
@@ -63,6 +63,7 @@ class Dtypes(NamedTuple):
 class Resource(NamedTuple):
     release: int  # a C function, which is called when the plan goes
     address: int
+    bytes: int  # that it holds, roughly
 
 
 class Step(NamedTuple):
@@ -126,7 +127,7 @@ class Results(ctypes.Structure):
 
 def read_request(request: bytes) -> tuple[str, str, dict[str, Any], dict[str, str]]:
     """Its name, operator, arguments and attributes."""
-    name, operator, *fields, _ = request.decode(errors="replace").split("\0")
+    operator, *fields, name, _ = request.decode(errors="replace").split("\0")
     cut = fields.index("")
     arguments, attributes = (
         dict(zip(part[::2], part[1::2], strict=True)) for part in (fields[:cut], fields[cut + 1 :])
@@ -138,13 +139,10 @@ _pack = struct.Struct("q").pack
 
 
 def encode(value: Any) -> bytes:
-    if isinstance(value, int):
-        return _pack(value)
-    if isinstance(value, str):
-        value = value.encode(errors="replace")
-    if isinstance(value, bytes):
-        return _pack(len(value)) + value
-    items = b"".join(map(encode, value))
+    if isinstance(value, bytes | str):
+        data = value.encode(errors="replace") if isinstance(value, str) else value
+        return _pack(len(data)) + data
+    items = b"".join([_pack(item) if isinstance(item, int) else encode(item) for item in value])
     return items if hasattr(value, "_fields") else _pack(len(value)) + items
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mxpool.core.dtypes import DTYPES
 from mxpool.core.errors import OperatorError
-from mxpool.core.layout import Shape, filled_in
+from mxpool.core.layout import UNKNOWN, Shape, filled_in
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
 from mxpool.core.routine import Pass, Routine, Space
 
@@ -21,10 +21,12 @@ def infer_shapes(operator: Operator[Any], params: Any, known: Shapes) -> dict[st
     while shapes != before:
         before = dict(shapes)
         for name, needed in operator.shapes(params, before).items():
-            given = shapes.get(name, needed)
-            shapes[name] = filled_in(given, needed)
-            if shapes[name] != filled_in(needed, given):
-                raise OperatorError(f"{name} has shape {given}, but must have {needed}")
+            if (given := shapes.setdefault(name, needed)) != needed:
+                shapes[name] = filled_in(given, needed)
+                if shapes[name] != filled_in(needed, given):
+                    raise OperatorError(f"{name} has shape {given}, but must have {needed}")
+        if not any(UNKNOWN in shape for shape in before.values()):
+            break  # nothing has changed that a rule could go by
     return shapes
 
 

@@ -28,8 +28,6 @@ ANY_FORMAT = 1
 BLOCKED_FILTERS = {8: 216, 16: 211, 32: 214}
 USER_SCRATCHPAD = 1
 QUERY_IMPLEMENTATION, QUERY_ARGUMENT = 8, 255
-QUERY_STRIDES, QUERY_RANK, QUERY_PADDED_DIMS = 14, 256, 260
-QUERY_BLOCK_COUNT, QUERY_BLOCK_SIZES, QUERY_BLOCK_AXES = 263, 264, 265
 UNIMPLEMENTED = 3
 
 
@@ -47,11 +45,18 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(path, ctypes.RTLD_LOCAL)  # MXNet's copy has symbols of the same names
 
 
-def call(name: str, *arguments: Any) -> int:
-    """Call ``dnnl_<name>`` now. An int is passed as 64 bits, and a tuple as an array of such."""
+@cache
+def bound(name: str) -> Any:
+    """``dnnl_<name>``, to call from Python."""
     target = _library()[f"dnnl_{name}"]
     target.restype = ctypes.c_int64 if name.endswith(("_md", "_size")) else ctypes.c_int
-    return int(target(*map(_as_c, arguments)))
+    return target
+
+
+def call(name: str, *arguments: Any) -> int:
+    """Call ``dnnl_<name>`` now. An int is passed as 64 bits, and a tuple as an array of such."""
+    status: int = bound(name)(*map(_as_c, arguments))
+    return status
 
 
 def _as_c(argument: Any) -> Any:
@@ -65,7 +70,7 @@ def _as_c(argument: Any) -> Any:
 @cache
 def function(name: str) -> int:
     """The address of ``dnnl_<name>``."""
-    return ctypes.cast(_library()[f"dnnl_{name}"], ctypes.c_void_p).value or 0
+    return ctypes.cast(bound(name), ctypes.c_void_p).value or 0
 
 
 @cache

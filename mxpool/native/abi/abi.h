@@ -19,6 +19,7 @@
 #include <mxnet/imperative.h>
 #include <mxnet/ndarray.h>
 #include <mxnet/op_attr_types.h>
+#include <omp.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -177,6 +178,25 @@ inline nnvm::Op& op_named(const std::string& name) { return register_or_get(op_r
 
 // The team that an operator gets.
 inline int team_size() { return recommended_threads(openmp(), true); }
+
+// Gives this thread's OpenMP regions, and so MXNet's operators on it, another team for a while.
+class Team {
+ public:
+  explicit Team(int threads) { omp_set_num_threads(threads); }
+  ~Team() { omp_set_num_threads(before_); }
+
+ private:
+  const int before_ = omp_get_max_threads();
+};
+
+// The most threads that MXNet gives an operator, unless OMP_NUM_THREADS is set.
+inline int& thread_limit() {
+  struct OpenMP {
+    bool enabled;
+    int thread_max;
+  };
+  return static_cast<OpenMP*>(openmp())->thread_max;
+}
 
 // It is the first word of a mshadow::Stream<gpu>.
 inline void* cuda_stream(const mxnet::OpContext& context) {

@@ -9,15 +9,13 @@ bool Operator::takes(const NodeAttrs& attrs) const {
 }
 
 std::shared_ptr<const Signature> Operator::describe(const NodeAttrs& attrs) const {
-  auto node = Request(name).about(attrs.dict).ask<Signature>();
-  if (stock.parse && node->stock.parsed.empty()) {
-    Dict& dict = node->stock.dict = {};
-    for (auto& entry : node->stock_attributes) entry.next = std::exchange(dict.first, &entry);
-    dict.size = node->stock_attributes.size();
-    node->stock.op = stock.op;
-    stock.parse(&node->stock);
-  }
-  return node;
+  return Request(name).about(attrs.dict).ask<Signature>([this](Signature& node) {
+    Dict& dict = node.stock.dict;
+    for (auto& entry : node.stock_attributes) entry.next = std::exchange(dict.first, &entry);
+    dict.size = node.stock_attributes.size();
+    node.stock.op = stock.op;
+    if (stock.parse) stock.parse(&node.stock);
+  });
 }
 
 int64_t imperative_passes() {
@@ -158,12 +156,17 @@ mxnet::ExecType execution_kind(const Hooked& self, const NodeAttrs& attrs) {
   return mxnet::ExecType::kSync;
 }
 
-// A graph's node does not know how it will be run, so it plans every first-order pass.
+// A graph's node plans every first-order pass, unless whoever compiled it knew which it needs.
+int64_t graph_passes(const NodeAttrs& attrs) {
+  const int64_t given = std::atoi(attrs.dict.get("__passes__").c_str());
+  return given ? given : (1 << kTangent) - 1;
+}
+
 OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet::Context context,
                         const ShapeVector& shapes, const Ints& dtypes) {
   const bool imperative = is_imperative(attrs);
   Request use = Request(op.name).with_use(shapes, dtypes, context);
-  const int64_t passes = imperative ? imperative_passes() : (1 << kTangent) - 1;
+  const int64_t passes = imperative ? imperative_passes() : graph_passes(attrs);
   const auto plan = Request(use).with("passes", passes).about(attrs.dict).ask<Plan>();
   last_state_is_eager = plan->brief && imperative;
   return OpStatePtr::Create<State>(

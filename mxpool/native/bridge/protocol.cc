@@ -70,10 +70,10 @@ Request& Request::about(const Dict& attributes) {
   return *this;
 }
 
-const char* Request::send(const char* name) const {
-  const std::string request = std::string(name) + '\0' + text_, op = text_.c_str();
+const char* Request::send() const {
+  const std::string op = text_.c_str();
   Reader reply{nullptr};
-  planner(request.data(), request.size(), &reply.next);
+  planner(text_.data(), text_.size(), &reply.next);
   if (reply.next == nullptr) throw dmlc::Error("InterruptedError: while mxpool planned " + op);
   std::string error;
   reply.read(error);

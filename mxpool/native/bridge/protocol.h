@@ -8,9 +8,9 @@
 #include <cstring>
 #include <memory>
 #include <tuple>
-#include <unordered_map>
 
 #include "../abi/abi.h"
+#include "replies.h"
 
 #define MXPOOL_FIELDS(...)                        \
   auto fields() { return std::tie(__VA_ARGS__); } \
@@ -44,11 +44,11 @@ struct Signature {
   Numbers auxiliary, differentiable_inputs, differentiable_outputs, saved;
   std::string no_second_order;
   bool quantizable;
-  mutable std::vector<Attribute> stock_attributes;
+  std::vector<Attribute> stock_attributes;
   MXPOOL_FIELDS(inputs, outputs, visible_outputs, auxiliary, differentiable_inputs,
                 differentiable_outputs, saved, no_second_order, quantizable, stock_attributes)
 
-  mutable NodeAttrs stock;  // those attributes, once stock's parser has read them
+  NodeAttrs stock;  // those attributes, once stock's parser has read them
 };
 
 struct Shapes {
@@ -66,7 +66,8 @@ struct Dtypes {
 struct Resource {
   void (*release)(void*) = nullptr;
   void* address = nullptr;
-  MXPOOL_FIELDS(release, address)
+  size_t bytes;
+  MXPOOL_FIELDS(release, address, bytes)
 
   Resource() = default;
   Resource(const Resource&) = delete;
@@ -167,7 +168,7 @@ struct Results {
   MXPOOL_FIELDS(first, all)
 };
 
-// A request: the operator, the arguments, and then the attributes. The record gives it its name.
+// The operator, the arguments, the attributes, and then the request's name.
 class Request {
  public:
   explicit Request(const std::string& op) { text_.reserve(256), field(op.c_str()); }
@@ -180,15 +181,15 @@ class Request {
   Request& about(const Dict& attributes);
   Request& attribute(const char* key, const char* value) { return field(key).field(value); }
 
-  // Each thread has its own memory of replies, so there is no lock for a fork to inherit. Whoever
-  // still holds a reply keeps it when that memory is cleared.
-  template <class Record>
-  std::shared_ptr<const Record> ask() const;
+  // Ends the request with the record's name, and asks the planner unless the reply is remembered.
+  // `complete` is applied to a new reply before any other thread can see it.
+  template <class Record, class Complete = void (*)(Record&)>
+  std::shared_ptr<const Record> ask(Complete complete = [](Record&) {});
 
  private:
   Request& field(const char* text) { return text_.append(text, std::strlen(text) + 1), *this; }
   // Gives what follows the reply's empty error message.
-  const char* send(const char* name) const;
+  const char* send() const;
 
   std::string text_;
   bool is_plan_ = false;
@@ -201,6 +202,7 @@ extern Planner planner;
 
 struct Reader {
   const char* next;
+  size_t bytes = 0;  // of memory, that what has been read holds
 
   template <class Scalar>
   std::enable_if_t<std::is_scalar_v<Scalar>> read(Scalar& value) {
@@ -212,37 +214,33 @@ struct Reader {
     size_t size;
     read(size);
     text.assign(std::exchange(next, next + size), size);
+    bytes += size;
   }
   template <class Item>
   void read(std::vector<Item>& list) {
     size_t size;
     read(size);
     list = std::vector<Item>(size);
+    bytes += size * sizeof(Item);
     for (Item& item : list) read(item);
   }
   template <class Record, class = decltype(Record::kFields)>
   void read(Record& record) {
     std::apply([this](auto&... field) { (read(field), ...); }, record.fields());
+    if constexpr (std::is_same_v<Record, Resource>) bytes += record.bytes;
   }
 };
 
-template <class Record>
-std::shared_ptr<const Record> Request::ask() const {
-  constexpr size_t kMaxReplies = 1024, kMaxBytes = 64 << 20;
-  thread_local std::unordered_map<std::string, std::shared_ptr<const Record>> known;
-  thread_local size_t known_bytes = 0;
-
-  if (const auto found = known.find(text_); found != known.end()) return found->second;
-
-  const char* const start = send(Record::kRequest);
-  Reader reader{start};
+template <class Record, class Complete>
+std::shared_ptr<const Record> Request::ask(Complete complete) {
+  field(Record::kRequest);
+  if (auto known = recall(text_)) return std::static_pointer_cast<const Record>(std::move(known));
+  Reader reader{send()};
   const auto record = std::make_shared<Record>();
   reader.read(*record);
-  const size_t bytes = reader.next - start;
-  if (known.size() >= kMaxReplies || known_bytes + bytes > kMaxBytes)
-    known.clear(), known_bytes = 0;
-  known_bytes += bytes;
-  return known[text_] = record;
+  complete(*record);
+  remember(text_, record, sizeof(Record) + reader.bytes);
+  return record;
 }
 
 }  // namespace mxpool

@@ -1,6 +1,4 @@
 // Runs a routine: on the CPU's threads, or on a GPU worker's stream.
-#include <omp.h>
-
 #include "operator.h"
 #include "weight_cache.h"
 
@@ -186,16 +184,6 @@ class CpuMemory {
   std::vector<const void*> found_;  // each input, and then each output and its total
 };
 
-// oneDNN needs the team size that its primitives were described for.
-class Team {
- public:
-  explicit Team(int threads) { omp_set_num_threads(threads); }
-  ~Team() { omp_set_num_threads(before_); }
-
- private:
-  const int before_ = omp_get_max_threads();
-};
-
 // A kernel skips an output whose address is null.
 struct GpuMemory {
   const Operator& op;
@@ -263,10 +251,16 @@ void run_on_cpu(const Hooked& self, State& state, bool train, const Arrays& inpu
 
   // A second team, on the caller's thread, would make libgomp stop spinning in MXNet's.
   const bool alone = state.eager && std::this_thread::get_id() == state.caller;
-  const Team team(state.plan->threads);
+  const Team team(state.plan->threads);  // that oneDNN's primitives were described for
   CpuMemory memory(routine, state.format, inputs, requests, outputs);
   run_steps(self.op, routine, requests, memory, alone ? 1 : state.plan->threads, nullptr);
   memory.finish();
+  // Stock's inference leaves a weight in oneDNN's format. As in stock's training it is put back, or
+  // each pass and each update would convert it. Our own inference has the weight cache.
+  for (size_t n = 1; train && self.order == kForwardOp && n < inputs.size(); ++n) {
+    const mxnet::NDArray& input = inputs[n];
+    if (input.IsMKLDNNData() && !is_temporary(input)) input.Reorder2DefaultAsync();
+  }
   if (!memory.has_added()) fail(self.op.name + " cannot add to an array of this dtype");
 }
 

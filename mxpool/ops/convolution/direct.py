@@ -10,7 +10,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mxpool.backends.onednn import library as dnnl
-from mxpool.backends.onednn.primitives import Handle, Primitive, attributes, reorder, tensor
+from mxpool.backends.onednn.primitives import (
+    Handle,
+    Primitive,
+    attributes,
+    new_attributes,
+    reorder,
+    tensor,
+)
 from mxpool.core.dtypes import DType
 from mxpool.core.layout import Shape, strides_of
 from mxpool.core.routine import NOTHING, Array, Routine
@@ -85,7 +92,7 @@ class Direct:
         return primitive
 
     def _followed_by(self, epilogue: EpilogueParams) -> Handle:
-        settings, post_ops = attributes(), Handle("post_ops", "post_ops_create")
+        settings, post_ops = new_attributes(), Handle("post_ops", "post_ops_create")
         if epilogue.add_residual:
             post_ops.set("post_ops_append_binary", dnnl.BINARY_ADD, self._y)
         if epilogue.act_type and not epilogue.keeps_nan:
@@ -102,7 +109,7 @@ class Direct:
         primitive = self._primitive("forward", self.params.transposed, *arguments, mode=mode)
 
         def pack(routine: Routine, weight: Array, scales: Array, packed: Array) -> None:
-            result = (primitive.tensor(dnnl.ARG_WEIGHTS), packed)
+            result = (primitive.format(dnnl.ARG_WEIGHTS), packed)
             reorder(routine, (self._weight, weight), result, scales, self._filters)
 
         def run(routine: Routine, *arrays: Array) -> None:
@@ -110,7 +117,7 @@ class Direct:
             primitive.run_in(routine, dict(zip((*inputs, dnnl.ARG_DST), arrays, strict=True)))
 
         role = dnnl.ARG_WEIGHTS
-        return Forward(primitive.format(role), primitive.nbytes(role), pack, run)
+        return Forward(primitive.format(role).name, primitive.nbytes(role), pack, run)
 
     def forward_once(self, routine: Routine, epilogue: EpilogueParams, *arrays: Array) -> None:
         """For training, which packs the weights every time. Takes x, weight, bias, residual, y."""
@@ -143,7 +150,7 @@ class Direct:
             name, roles = "forward", (dnnl.ARG_SRC, dnnl.ARG_DST)
         primitive, stored = self._backward(name)
         packed = routine.allocate(primitive.nbytes(dnnl.ARG_WEIGHTS))
-        reorder(routine, (stored, weight), (primitive.tensor(dnnl.ARG_WEIGHTS), packed))
+        reorder(routine, (stored, weight), (primitive.format(dnnl.ARG_WEIGHTS), packed))
         primitive.run_in(routine, {roles[0]: dy, dnnl.ARG_WEIGHTS: packed, roles[1]: dx})
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
@@ -151,4 +158,4 @@ class Direct:
         source, result = (dy, x) if self.params.transposed else (x, dy)
         packed = routine.allocate(primitive.nbytes(role))
         primitive.run_in(routine, {dnnl.ARG_SRC: source, dnnl.ARG_DIFF_DST: result, role: packed})
-        reorder(routine, (primitive.tensor(role), packed), (stored, d_weight))
+        reorder(routine, (primitive.format(role), packed), (stored, d_weight))

@@ -181,7 +181,7 @@ def test_ever_new_sizes_neither_compile_nor_grow(rounds):
         report = {"compiled": bool(passes.buffer), "ms a round": each}
         print(json.dumps({**report, "early MB": max(sizes[:16]), "late MB": max(sizes[16:])}))
     """
-    report = json.loads(script(job(source), rounds, PATIENCE=590))
+    report = json.loads(script(job(source), rounds, PATIENCE=590, MXPOOL_PLAN_CACHE_MB=2))
     print(report)
     assert not report["compiled"]
     assert report["late MB"] - report["early MB"] < 8

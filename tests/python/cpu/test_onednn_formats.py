@@ -133,6 +133,27 @@ def test_pooling_adds_no_reorder_and_keeps_the_format():
 
 
 @pytest.mark.skipif("DNNL_MAX_CPU_ISA" in os.environ, reason="this is the rerun")
+def test_training_puts_back_a_weight_that_stocks_inference_has_formatted():
+    source = """
+        import mxnet as mx, mxpool
+        net, x = mx.gluon.nn.Conv2D(32, 3, in_channels=32), mx.nd.ones((1, 32, 32, 32))
+        net.initialize()
+        expected = net(x).transpose((0, 2, 3, 1)).asnumpy()
+        net = mxpool.to_channels_last(net)
+        net.hybridize()
+        for _ in range(2):
+            print("step", flush=True)
+            with mx.autograd.record():
+                y = net(x)
+            y.backward()
+            mx.nd.waitall()
+            assert abs(y.asnumpy() - expected).max() < 1e-4
+    """
+    _, first, second = script(source, MKLDNN_VERBOSE=1).split("step")
+    stocks_reorder = "dnnl_verbose,exec,cpu,reorder"
+    assert stocks_reorder in first and stocks_reorder not in second
+
+
 def test_other_formats():
     """oneDNN picks its format by the instruction set."""
     python("-m", "pytest", "-q", "-pno:cacheprovider", __file__, DNNL_MAX_CPU_ISA="AVX2")

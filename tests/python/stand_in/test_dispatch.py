@@ -20,6 +20,8 @@ from reference import Reference
 
 import mxpool
 from mxpool.backends import cuda as device
+from mxpool.core.settings import plan_cache_bytes
+from mxpool.native import loader
 
 device.gpu = host_gpu.gpu
 
@@ -127,9 +129,11 @@ def test_launching_takes_neither_the_gil_nor_a_wait():
 
 def test_tables_are_freed_with_their_plans():
     before, plans = counter("allocations"), 1500
+    loader.bridge().mxpool_limit_replies(ctypes.c_size_t(1 << 18))
     for length in range(100, 100 + plans):
         mx.nd.Pooling(mx.nd.empty((1, 1, length), mx.gpu()), output_size=3).wait_to_read()
-    assert counter("allocations") - before <= 2 * 1024 < 2 * plans
+    loader.bridge().mxpool_limit_replies(ctypes.c_size_t(plan_cache_bytes()))
+    assert counter("allocations") - before < plans / 4
 
 
 def test_pooling_in_place_is_refused():

@@ -176,4 +176,4 @@ class GpuSchedule:
             address += table.nbytes
         program = gpu.program("CUDA could not launch the kernel")
         gpu.enqueue(program, kernel, self.grid, len(ARRAYS), bytes(arguments))
-        return program.launch()._replace(release=gpu.release(memory))
+        return program.launch()._replace(release=gpu.release(memory), held_bytes=address - memory)
