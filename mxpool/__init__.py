@@ -18,11 +18,14 @@ if _mxnet_was_in_use or importlib.util.find_spec("mxnet"):
     loader.bridge()  # refuses an unsupported MXNet before anything else can trip over it
 
     from . import gluon, graph, patches
+    from .acceleration import accelerate, acceleration_report
     from .gluon.models import layout_report, to_channels_first, to_channels_last
     from .native.functions import max_unpool
 
     patches.install(_mxnet_was_in_use)
     __all__ += [
+        "accelerate",
+        "acceleration_report",
         "gluon",
         "graph",
         "layout_report",

@@ -67,9 +67,45 @@ def _run(arguments: argparse.Namespace) -> None:
     script = Path(arguments.script)
     if not script.is_file():
         sys.exit(f"mxpool: there is no script at {script}")
+    from .acceleration import accelerate, acceleration_report
+
+    if arguments.report and not arguments.accelerate:
+        sys.exit("mxpool: --report needs --accelerate")
+    accelerate(arguments.accelerate)
     sys.argv = [arguments.script, *arguments.arguments]
     sys.path[0] = str(script.resolve().parent)  # as `python script.py` has it
-    runpy.run_path(arguments.script, run_name="__main__")
+    try:
+        runpy.run_path(arguments.script, run_name="__main__")
+    finally:
+        if arguments.report:
+            print(acceleration_report(), file=sys.stderr)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    lengths = text.replace("x", ",").split(",")
+    if not all(each.isdecimal() and int(each) for each in lengths):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1,3,224,224")
+    return tuple(map(int, lengths))
+
+
+def _warm(arguments: argparse.Namespace) -> None:
+    _require_mxnet()
+    from .graph import GraphError
+    from .warm import warm
+
+    try:
+        print(warm(arguments.models, arguments.shapes, not arguments.inference))
+    except (GraphError, OSError) as error:
+        sys.exit(f"mxpool: {error}")
+
+
+def _add_warm(warm: argparse.ArgumentParser) -> None:
+    models = "a -symbol.json file or a zoo model's name (default: the usual kinds of layer)"
+    warm.add_argument("models", nargs="*", metavar="MODEL", help=models)
+    shapes = "of the first input, as 1,3,224,224; may be repeated (default: a range of RGB images)"
+    warm.add_argument("--shape", dest="shapes", type=_shape, action="append", help=shapes)
+    warm.add_argument("--inference", action="store_true", help="leave out the kernels of training")
+    warm.set_defaults(do=_warm)
 
 
 def _demo(_: argparse.Namespace) -> None:
@@ -136,13 +172,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="mxpool", description="Right and fast pooling for MXNet.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, settings and patches").set_defaults(do=_info)
-    commands.add_parser("demo", help="check and time real layers against stock").set_defaults(
-        do=_demo
-    )
+    commands.add_parser(
+        "demo", help="check and time a model and layers against stock"
+    ).set_defaults(do=_demo)
     run = commands.add_parser("run", help="run an unedited script with the plugin")
+    run.add_argument(
+        "--accelerate", action="store_true", help="run its graphs channels-last inside"
+    )
+    run.add_argument("--report", action="store_true", help="then print what became of each graph")
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER)
     run.set_defaults(do=_run)
+    _add_warm(
+        commands.add_parser("warm", help="compile the kernels that models need, ahead of time")
+    )
     _add_convert(commands.add_parser("convert", help="rewrite a saved model for another layout"))
     arguments = parser.parse_args()
     try:

@@ -86,6 +86,11 @@ PATCHES = (
         "refresh_fused_weights",
         "they keep using the parameters that they first ran with",
     ),
+    _wrap(
+        "mxnet.module.executor_group.DataParallelExecutorGroup.get_params",
+        executors.get_params,
+        "it can read the moving statistics before the last backward pass has moved them",
+    ),
     Patch(
         "fork and exit, under MXNET_ENGINE_TYPE=ThreadedEngine",
         "that engine drops its queues while its threads still use them",
@@ -135,6 +140,11 @@ PATCHES = (
         "mxnet.executor.Executor.reshape",
         executors.reshape,
         "it keeps the fused graph, which may be right for the old sizes only",
+    ),
+    _wrap(
+        "mxnet.executor.Executor.get_optimized_symbol",
+        executors.get_optimized_symbol,
+        "an accelerated graph must never reach a file",
     ),
     # Hand-written channels-last layers
     _wrap(

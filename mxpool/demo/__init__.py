@@ -1,7 +1,8 @@
-"""`mxpool demo`: the same layers in a process with the plugin and in one without."""
+"""`mxpool demo`: the same code in a process with the plugin and in one without."""
 
 from __future__ import annotations
 
+import os
 import pickle
 import subprocess
 import sys
@@ -10,12 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from mxpool.core.processors import physical_cores
+
 from . import measure
 
 
 def _measure(*options: str) -> Any:
+    same_threads = {"OMP_NUM_THREADS": str(physical_cores()), **os.environ}
     with tempfile.NamedTemporaryFile() as file:
-        subprocess.run([sys.executable, measure.__file__, file.name, *options], check=True)
+        subprocess.run(
+            [sys.executable, measure.__file__, file.name, *options], check=True, env=same_threads
+        )
         return pickle.load(file)
 
 
@@ -24,7 +30,7 @@ def demo() -> None:
     sys.stdout.flush()
     stock, ours = _measure(), _measure("--mxpool")
     print(f"{'':30}{'forward':^24}{'forward + backward':^24}")
-    print(f"{'layer':30}" + f"{'stock':>8}{'mxpool':>8}{'gain':>8}" * 2 + "  values")
+    print(f"{'':30}" + f"{'stock':>8}{'mxpool':>8}{'gain':>8}" * 2 + "  values")
     all_agree = True
     for (name, layout), theirs in stock.items():
         mine = ours[name, layout]

@@ -1,4 +1,4 @@
-"""Runs real networks' pooling layers on whatever `Pooling` is, and saves results and times.
+"""Runs a whole network and real networks' pooling layers, and saves results and times.
 
 Run as a script, so that it does not import mxpool by itself: ``measure.py OUTPUT [--mxpool]``.
 """
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 BATCH = 4
+MODEL = "resnet18_v1"
 LAYERS: dict[str, tuple[tuple[int, int, int], dict[str, Any]]] = {
     "ResNet stem, max 3/2": ((64, 112, 112), {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1)}),
     "VGG, max 2/2": ((256, 56, 56), {"kernel": (2, 2), "stride": (2, 2)}),
@@ -53,11 +54,33 @@ def measure(mx: Any, shape: tuple[int, ...], params: dict[str, Any]) -> tuple[An
     return y.asnumpy(), x.grad.asnumpy(), *times
 
 
+def measure_model(mx: Any) -> tuple[Any, ...]:
+    """The same for a script that knows nothing of layouts, with its last layer's gradient."""
+    mx.random.seed(0)
+    net = mx.gluon.model_zoo.vision.get_model(MODEL)
+    net.initialize(mx.init.Xavier())
+    net.hybridize()
+    images = np.random.default_rng(0).standard_normal((BATCH, 3, 224, 224), np.float32)
+
+    def predict() -> Any:
+        return net(mx.nd.array(images)).asnumpy()
+
+    def train() -> None:
+        with mx.autograd.record():
+            scores = net(mx.nd.array(images))
+        scores.backward()
+
+    scores = predict()
+    train()
+    gradient = net.output.weight.grad().asnumpy()
+    return scores, gradient, *(milliseconds(step, mx.nd.waitall) for step in (predict, train))
+
+
 def main() -> None:
     if "--mxpool" in sys.argv:
-        importlib.import_module("mxpool")
+        importlib.import_module("mxpool").accelerate()
     mx = importlib.import_module("mxnet")
-    results = {}
+    results = {(f"All of {MODEL}", "NCHW"): measure_model(mx)}
     for name, ((channels, *plane), params) in LAYERS.items():
         for layout, shape in (("NCHW", (channels, *plane)), ("NHWC", (*plane, channels))):
             results[name, layout] = measure(mx, (BATCH, *shape), {**params, "layout": layout})

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 
 from mxpool.core import parsing
+from mxpool.core.routine import Pass
 
+from . import acceleration
 from .context import Context
+from .errors import cause_of
 from .ir import Graph
 from .mismatches import blame_layout
 from .pipeline import fit, needs_fitting
@@ -27,11 +30,16 @@ def _safe_flags(graph: Graph, flags: Iterable[tuple[str, Any]]) -> list[tuple[st
     return [(name, value) for name, value in flags if not (unsafe and name == "static_shape")]
 
 
+class _Variant(NamedTuple):
+    op: Any
+    accelerated: bool
+
+
 class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
     """Stock's, except that it compiles a variant of the graph for each kind of call.
 
-    The kind is the device, and the data's dtypes and ranks. Calls of one kind share a variant
-    whatever their sizes, unless a pass has read lengths.
+    The kind is the device, autograd's mode, and the data's dtypes and ranks. Calls of one kind
+    share a variant whatever their sizes, unless a pass has read lengths.
     """
 
     def __init__(self, sym: Any, flags: Any = ()) -> None:
@@ -40,6 +48,7 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         self._flags = _safe_flags(graph, flags)
         super().__init__(sym, self._flags)
         self._needs_fitting = needs_fitting(graph)
+        self._accelerate = acceleration.may_accelerate(graph)
         self._names = [node.name for node in graph.variables]
         data = dict(self._flags).get("data_indices")
         self._data = parsing.integers(data) if data else range(len(self._names))
@@ -47,22 +56,33 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         self._sized: tuple[int, ...] = ()
         self._hook: tuple[Any, bool] | None = None
         #: By kind and sizes, and by kind and fitted graph, so that sizes which fit alike share one.
-        self._variants: dict[tuple[Any, ...], Any] = {}
+        self._variants: dict[tuple[Any, ...], _Variant] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._needs_fitting or len(args) != len(self._names):
+        if not (self._needs_fitting or self._accelerate) or len(args) != len(self._names):
             return super().__call__(*args, **kwargs)
+        return self._call(args, kwargs, self._accelerate)
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any], accelerate: bool) -> Any:
         on_gpu = args[0].context.device_type == "gpu"
         fuse = self._hook is None  # a hook is promised every layer's output
-        kind = (on_gpu, fuse, *((args[n].dtype, args[n].ndim) for n in self._data))
+        passes = _forward_passes()
+        data = ((args[n].dtype, args[n].ndim) for n in self._data)
+        kind = (on_gpu, fuse, passes, accelerate, *data)
         if variant := self._variants.get((kind, _sizes(args, self._sized))):
             return self._run(variant, args, kwargs)
-        context = Context.of_arrays(on_gpu, dict(zip(self._names, args, strict=True)), fuse)
+        context = Context.of_arrays(on_gpu, dict(zip(self._names, args, strict=True)))
+        context.fuse, context.forward_passes, context.accelerate = fuse, passes, accelerate
         fitted = fit(self._graph, context)
+        if fitted is self._graph and not self._needs_fitting:
+            outputs = super().__call__(*args, **kwargs)
+            self._accelerate &= not accelerate  # once declined, it costs no later call anything
+            return outputs
         text, read = fitted.json(), context.sized_variables()
         if not (variant := self._variants.get((kind, text))):
-            variant = _StockCachedOp(mx.sym.load_json(text), self._flags)
-            variant.is_np_sym = self.is_np_sym
+            op = _StockCachedOp(mx.sym.load_json(text), self._flags)
+            variant = _Variant(op, context.accelerate)
+            variant.op.is_np_sym = self.is_np_sym
         outputs = self._run(variant, args, kwargs)
         # Not before it has run, since shapes that do not fit leave the graph as it was.
         sized = tuple(n for n in self._data if n in self._sized or self._names[n] in read)
@@ -70,15 +90,20 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         self._sized = sized
         return outputs
 
-    def _run(self, variant: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run(self, variant: _Variant, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._hook:
-            variant._register_op_hook(*self._hook)
+            variant.op._register_op_hook(*self._hook)
         try:
-            return variant(*args, **kwargs)
+            return variant.op(*args, **kwargs)
         except mx.MXNetError as error:
-            shapes = {name: array.shape for name, array in zip(self._names, args, strict=True)}
-            blame_layout(self._graph, shapes, error)
-            raise
+            if not variant.accelerated:
+                shapes = {k: array.shape for k, array in zip(self._names, args, strict=True)}
+                blame_layout(self._graph, shapes, error)
+                raise
+            cause = cause_of(error)
+        outputs = self._call(args, kwargs, accelerate=False)  # stock's result, or stock's error
+        acceleration.record(self._graph, False, f"for some inputs: {cause}")
+        return outputs
 
     def _register_op_hook(self, callback: Any, monitor_all: bool = False) -> None:
         super()._register_op_hook(callback, monitor_all)
@@ -87,3 +112,9 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
 
 def _sizes(args: Sequence[Any], positions: Iterable[int]) -> tuple[Any, ...]:
     return tuple((n, args[n].shape) for n in positions)
+
+
+def _forward_passes() -> tuple[Pass, ...]:
+    if mx.autograd.is_recording():
+        return ()
+    return (Pass.TRAIN if mx.autograd.is_training() else Pass.INFER,)

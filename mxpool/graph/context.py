@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from mxpool.core.dtypes import dtype_name
 from mxpool.core.layout import UNKNOWN, Shape
+from mxpool.core.routine import Pass
 
 from .ir import Graph, Node, Ref
 
@@ -27,6 +29,9 @@ class TensorType:
         self.rank = len(shape or ())
         self._shape = shape or ()
         self.shape_was_read = False
+        #: For estimates of time, on which no result depends. An unknown length is 0.
+        self.lengths = [max(length, 0) for length in shape or (0,)]
+        self.size = math.prod(self.lengths)
 
     @property
     def shape(self) -> Shape:
@@ -73,12 +78,16 @@ class Context:
     shapes: Mapping[str, Shape]
     dtypes: Mapping[str, Any]
     fuse: bool = True
+    #: The only ones that the graph will run, if it is known that it is never differentiated.
+    forward_passes: tuple[Pass, ...] = ()
+    #: Whether to try acceleration. Afterwards, whether the graph was accelerated.
+    accelerate: bool = False
     _inferred: list[Types] = field(default_factory=list, init=False)
 
     @classmethod
-    def of_arrays(cls, on_gpu: bool, arrays: Mapping[str, Any], fuse: bool) -> Context:
+    def of_arrays(cls, on_gpu: bool, arrays: Mapping[str, Any]) -> Context:
         shapes = {name: array.shape for name, array in arrays.items()}
-        return cls(on_gpu, shapes, {name: array.dtype for name, array in arrays.items()}, fuse)
+        return cls(on_gpu, shapes, {name: array.dtype for name, array in arrays.items()})
 
     def types(self, graph: Graph) -> Types:
         """Inferred again only if a pass has changed the graph."""

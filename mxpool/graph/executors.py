@@ -1,4 +1,4 @@
-"""Runs the passes for `bind` and `simple_bind`, and so for Module.
+"""Runs the passes for `bind` and `simple_bind`, and so for Module, and mends their executors.
 
 Each public function wraps one of stock's methods. `mxpool/patches.py` says which, and why.
 """
@@ -12,7 +12,11 @@ from typing import Any
 
 import mxnet as mx
 
+from mxpool.core.routine import Pass
+
+from . import acceleration
 from .context import Context
+from .errors import cause_of
 from .ir import Graph
 from .mismatches import blame_layout
 from .pipeline import fit, needs_fitting
@@ -20,42 +24,71 @@ from .pipeline import fit, needs_fitting
 Function = Callable[..., Any]
 
 
-def _bind_context(symbol: Any, given: dict[str, Any], on_gpu: bool, fuse: bool) -> Context:
+def _bind_context(symbol: Any, given: dict[str, Any], on_gpu: bool) -> Context:
     arrays = given["args"]
     if not isinstance(arrays, dict):
         arrays = dict(zip(symbol.list_arguments(), arrays, strict=False))
-    arrays = {k: v for k, v in arrays.items() if isinstance(v, mx.nd.NDArray)}
-    return Context.of_arrays(on_gpu, arrays, fuse)
+    return Context.of_arrays(on_gpu, {k: v for k, v in arrays.items() if hasattr(v, "shape")})
 
 
-def _simple_bind_context(symbol: Any, given: dict[str, Any], on_gpu: bool, fuse: bool) -> Context:
-    shapes = {k: v for k, v in given.get("kwargs", {}).items() if isinstance(v, tuple)}
-    if (dtypes := given.get("type_dict")) is None:
+def _simple_bind_context(symbol: Any, given: dict[str, Any], on_gpu: bool) -> Context:
+    shapes = {k: v for k, v in given["kwargs"].items() if isinstance(v, tuple)}
+    if (dtypes := given["type_dict"]) is None:
         attributes = symbol.attr_dict()
         untyped = (k for k in symbol.list_arguments() if "__dtype__" not in attributes.get(k, ()))
         dtypes = dict.fromkeys(untyped, "float32")
-    return Context(on_gpu, shapes, dtypes, fuse)
+    return Context(on_gpu, shapes, dtypes)
 
 
-def _fitting(stock: Function, context_of: Callable[..., Context], fuse: bool = True) -> Function:
-    def bind(self: Any, *args: Any, **kwargs: Any) -> Any:
-        graph = Graph.of(self)
-        if not needs_fitting(graph):
-            return stock(self, *args, **kwargs)
-        given = inspect.signature(stock).bind(self, *args, **kwargs).arguments
-        groups = (given.get("group2ctx") or {}).values()
+def _has_gradients(given: dict[str, Any]) -> bool:
+    requests = given["grad_req"]
+    requests = requests.values() if isinstance(requests, dict) else requests
+    wanted = requests != "null" if isinstance(requests, str) else set(requests or ()) - {"null"}
+    return bool(wanted) and given.get("args_grad", ()) is not None
+
+
+def _fitting(
+    stock: Function,
+    context_of: Callable[..., Context],
+    fuse: bool = True,
+    may_accelerate: bool = True,
+) -> Function:
+    def fitted_bind(graph: Graph, call: inspect.BoundArguments, accelerate: bool) -> Any:
+        given, (symbol, *args) = call.arguments, call.args
+        groups = (given["group2ctx"] or {}).values()
         on_gpu = any(getattr(ctx, "device_type", "") == "gpu" for ctx in (given["ctx"], *groups))
-        context = context_of(self, given, on_gpu, fuse and not groups)
+        context = context_of(symbol, given, on_gpu)
+        context.fuse, context.accelerate = fuse and not groups, accelerate
+        context.forward_passes = () if _has_gradients(given) else (Pass.INFER, Pass.TRAIN)
         fitted = fit(graph, context)
         try:
-            executor = stock(self if fitted is graph else fitted.symbol(like=self), *args, **kwargs)
+            executor = stock(
+                symbol if fitted is graph else fitted.symbol(symbol), *args, **call.kwargs
+            )
         except RuntimeError as error:  # simple_bind's, and the base of MXNetError
-            blame_layout(graph, context.shapes, error)
-            raise
-        executor._symbol = copy.deepcopy(self)
-        executor._fused = context.fuse and fitted is not graph
-        executor._sized = bool(context.sized_variables())
+            if not context.accelerate:
+                if needs_fitting(graph):
+                    blame_layout(graph, context.shapes, error)
+                raise
+            cause = cause_of(error)
+        else:
+            executor._symbol = copy.deepcopy(symbol)
+            executor._fused = context.fuse and fitted is not graph
+            executor._sized = bool(context.sized_variables())
+            executor._accelerated = context.accelerate
+            return executor
+        executor = fitted_bind(graph, call, accelerate=False)  # stock's, or stock's error
+        acceleration.record(graph, False, f"for some inputs: {cause}")
         return executor
+
+    def bind(self: Any, *args: Any, **kwargs: Any) -> Any:
+        graph = Graph.of(self)
+        accelerate = may_accelerate and acceleration.may_accelerate(graph)
+        if not (accelerate or needs_fitting(graph)):
+            return stock(self, *args, **kwargs)
+        call = inspect.signature(stock).bind(self, *args, **kwargs)
+        call.apply_defaults()
+        return fitted_bind(graph, call, accelerate)
 
     return bind
 
@@ -69,6 +102,7 @@ def simple_bind(stock: Function) -> Function:
 
 
 _bind_unfused = _fitting(mx.sym.Symbol.bind, _bind_context, fuse=False)
+_bind_unaccelerated = _fitting(mx.sym.Symbol.bind, _bind_context, may_accelerate=False)
 
 
 def _bound_again(executor: Any, bind: Function) -> Any:
@@ -85,7 +119,7 @@ def set_monitor_callback(stock: Function) -> Function:
             plain = _bound_again(self, _bind_unfused)
             self.handle, plain.handle = plain.handle, self.handle
             self.outputs, self._output_dict = plain.outputs, None
-            self._fused = self._sized = False
+            self._fused = self._sized = self._accelerated = False
         stock(self, *args, **kwargs)
 
     return unfusing
@@ -98,6 +132,25 @@ def reshape(stock: Function) -> Function:
             return _bound_again(resized, mx.sym.Symbol.bind)
         resized = stock(self, *args, **kwargs)
         resized._fused = getattr(self, "_fused", False)
+        resized._accelerated = getattr(self, "_accelerated", False)
         return resized
 
     return refitting
+
+
+def get_optimized_symbol(stock: Function) -> Function:
+    def as_on_stock(self: Any) -> Any:
+        hidden = getattr(self, "_accelerated", False)
+        return stock(_bound_again(self, _bind_unaccelerated) if hidden else self)
+
+    return as_on_stock
+
+
+def get_params(stock: Function) -> Function:
+    def after_backward(self: Any, *args: Any, **kwargs: Any) -> None:
+        for gradient in (each for executor in self.execs for each in executor.grad_arrays or ()):
+            if gradient is not None:
+                gradient.wait_to_read()
+        stock(self, *args, **kwargs)
+
+    return after_backward

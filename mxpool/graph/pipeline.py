@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import mxnet as mx
 
-from . import fusion, lowering, mismatches
+from . import acceleration, fusion, lowering, mismatches
 from .context import Context
-from .ir import Graph
+from .ir import Graph, Node, Ref
 
 
 class GraphPass(NamedTuple):
@@ -23,11 +23,22 @@ class GraphPass(NamedTuple):
     applies: Callable[[Graph], bool]
 
 
+def _declare_passes(graph: Graph, context: Context) -> Graph:
+    """Spares each new size the plans of a gradient that will not be asked for."""
+    mask = sum(1 << each for each in context.forward_passes)
+
+    def declared(node: Node, inputs: list[Ref]) -> Node | None:
+        return node.replace(inputs, __passes__=mask) if mask and node.operator else None
+
+    return graph.rebuilt(declared)
+
+
 PASSES = (
     GraphPass(mismatches.restore_flat_labels, mismatches.transposes_labels),
     GraphPass(lowering.fall_back, lowering.may_fall_back),
     GraphPass(lowering.unfold_batch_norms, lowering.folds_batch),
     GraphPass(fusion.fuse, fusion.may_fuse),
+    GraphPass(_declare_passes, fusion.may_fuse),
 )
 
 
@@ -36,10 +47,12 @@ def needs_fitting(graph: Graph) -> bool:
 
 
 def fit(graph: Graph, context: Context) -> Graph:
-    fitted = graph
+    fitted = acceleration.accelerate(graph, context) if context.accelerate else graph
+    context.accelerate = fitted is not graph
     try:
-        for run in [each.run for each in PASSES if each.applies(graph)]:
+        for run in [each.run for each in PASSES if each.applies(fitted)]:
             fitted = run(fitted, context)
     except mx.MXNetError:
+        context.accelerate = False
         return graph  # so that the error, when it runs, names the user's own nodes
     return fitted

@@ -128,5 +128,11 @@ RULES = {
 }
 
 
+#: On a node that must get its data in the order that it had, whatever its row says.
+KEEPS_ORDER = "__keeps_order__"
+
+
 def rule_for(node: Node) -> Rule:
+    if KEEPS_ORDER in node.attrs:
+        return channel_rules.FixedOrder()
     return RULES.get(node.op) or Rule()

@@ -1,6 +1,7 @@
 """Runs a random model channels-last by every route, against its history in float64.
 
 As a script it takes the first seed and the one to stop before, and prints those that disagree.
+With a third argument, ``accelerate``, it runs the original models under that switch.
 """
 
 import ctypes
@@ -15,6 +16,7 @@ from processes import start
 from random_graphs import MODES, draw_model, run_pass, write
 
 import mxpool
+from mxpool.graph import estimates
 
 
 class Net(mx.gluon.HybridBlock):
@@ -100,13 +102,16 @@ def _moved(x, order):
 
 
 class Trial:
-    def __init__(self, seed):
+    """Of the converted model, or else of the original under `accelerate()`."""
+
+    def __init__(self, seed, accelerated):
         self.model, self.history = model, _ = draw_model(seed)
         choices = ["channels_last"] * 3 + ["unchanged"]
+        self.accelerated = accelerated
         self.ends = {f"{end}_layout": model.draw.choice(choices) for end in ("input", "output")}
         variables = [mx.sym.var(name, shape=model.shapes[name]) for name in model.inputs]
         self.original = mx.sym.Group(Net(model)(*variables))
-        self.symbol = mxpool.to_channels_last(self.original, **self.ends)
+        self.symbol = self.converted(self.original)
         assert self.symbol.list_inputs() == self.original.list_inputs()
         before, after = map(mxpool.layout_report, (self.original, self.symbol))
         self.orders = dict(zip(before.inputs, _orders(before.inputs, after.inputs), strict=True))
@@ -116,8 +121,11 @@ class Trial:
             for name in model.inputs
         }
 
+    def converted(self, model):
+        return model if self.accelerated else mxpool.to_channels_last(model, **self.ends)
+
     def block(self, **flags):
-        block = mxpool.to_channels_last(Net(self.model), **self.ends)
+        block = self.converted(Net(self.model))
         if flags:
             block.hybridize(**flags)
         return Gluon(block, self.inputs, self.model.grad_req)
@@ -175,9 +183,11 @@ class Progress(ctypes.Structure):
     _fields_ = (("seed", ctypes.c_int), ("route", ctypes.c_char * 16), ("wrong", ctypes.c_int))
 
 
-def _check(progress):
-    trial = Trial(progress.seed)
+def _check(progress, accelerated):
+    trial = Trial(progress.seed, accelerated)
     for name, route in ROUTES.items():
+        if accelerated and name == "block":  # which is all stock's
+            continue
         progress.route = name.encode()
         try:
             trial.follow(route(trial))
@@ -187,25 +197,31 @@ def _check(progress):
             return
 
 
-def _work(progress, stop):
+def _work(progress, stop, accelerated):
+    mxpool.accelerate(accelerated)
+    estimates.pays = lambda _: True  # or these small graphs would be left to stock
     warnings.filterwarnings("ignore", "no layer takes|Cannot decide type")
     while progress.seed < stop:
         progress.route = b"conversion"
-        _check(progress)
+        _check(progress, accelerated)
         progress.seed += 1
 
 
 def _stock_fails(seed):
-    """Whether the original fails in float32 without mxpool, by an error or by a signal."""
-    process = start("-c", f"import random_graphs; random_graphs.run_in_float32({seed})")
+    """Whether the original fails in float32 without mxpool, by an error or by a signal.
+
+    Where deconvolutions share a weight it does so only now and then.
+    """
+    runs = f"import random_graphs\nfor _ in range(30): random_graphs.run_in_float32({seed})"
+    process = start("-c", runs)
     return "MXNetError" in process.communicate()[1] or process.returncode < 0
 
 
-def main(first, stop):
+def main(first, stop, accelerated=False):
     context = multiprocessing.get_context("spawn")
     progress, excused = context.RawValue(Progress, first), []
     while progress.seed < stop:
-        worker = context.Process(target=_work, args=(progress, stop))
+        worker = context.Process(target=_work, args=(progress, stop, accelerated))
         worker.start()
         worker.join()
         if progress.seed < stop:
@@ -222,4 +238,4 @@ def main(first, stop):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), sys.argv[3:] == ["accelerate"]))

@@ -3,7 +3,17 @@
 import mxnet as mx
 import pytest
 
-import mxpool  # noqa: F401
+import mxpool
+from mxpool.graph import estimates
+
+
+def pytest_addoption(parser):
+    parser.addoption("--accelerate", action="store_true", help="every graph, however small")
+
+
+def pytest_configure(config):
+    mxpool.accelerate(config.getoption("--accelerate"))
+    estimates.pays = lambda _: True
 
 
 @pytest.fixture(autouse=True)

@@ -34,12 +34,25 @@ def test_run_is_like_python(command, tmp_path):
     assert (result.returncode, result.stdout) == (7, "__main__ (1, 1, 3) ['--help', '-x']\n")
 
 
+def test_run_accelerates_and_reports_even_if_the_script_fails(tmp_path):
+    (tmp_path / "user.py").write_text(
+        "import mxnet as mx\n"
+        "net = mx.gluon.model_zoo.vision.squeezenet1_1()(mx.sym.var('data'))\n"
+        "net.simple_bind(mx.cpu(), 'null', data=(1, 3, 224, 224))\n"
+        "raise SystemExit(3)\n"
+    )
+    report = python(
+        "-m", "mxpool", "run", "--accelerate", "--report", tmp_path / "user.py", status=3
+    )
+    assert "channels-last; convolutions: 26" in report
+
+
 def test_run_names_a_missing_script():
     assert "no script at nowhere.py" in python("-m", "mxpool", "run", "nowhere.py", status=1)
 
 
 def test_demo():
-    assert python("-m", "mxpool", "demo").count("agree") == 10
+    assert python("-m", "mxpool", "demo").count("agree") == 11
 
 
 def test_the_digits_example_learns():
@@ -56,6 +69,7 @@ def test_the_digits_example_learns():
         "docs/tools.md",
         "docs/channels-last.md",
         "docs/convolution.md",
+        "docs/accelerate.md",
     ],
 )
 def test_the_python_in_the_manual_runs(page, tmp_path):

@@ -157,3 +157,18 @@ def test_a_fused_node_follows_its_parameters(layer, changed):
         expected = mx.nd.CachedOp(graph)(*map(arrays.get, graph.list_inputs()))
         assert_near(executor.forward()[0], expected)
         arrays[changed] *= -2
+
+
+def test_a_modules_parameters_include_its_last_steps_statistics():
+    y = mx.sym.BatchNorm(mx.sym.var("data"), momentum=0.5, name="norm")
+    y = mx.sym.Convolution(y, kernel=(3, 3), num_filter=64)
+    module = mx.mod.Module(mx.sym.MakeLoss(y), label_names=None)
+    module.bind([("data", (8, 16, 64, 64))])
+    module.init_params()
+    module.init_optimizer()
+    for step in range(1, 6):
+        module.forward_backward(mx.io.DataBatch([mx.nd.ones((8, 16, 64, 64))]))
+        module.update()
+        np.testing.assert_allclose(
+            module.get_params()[1]["norm_moving_mean"].asnumpy(), 1 - 0.5**step
+        )
