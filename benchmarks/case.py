@@ -28,6 +28,7 @@ class Case:
     dtype: str = "float32"
     #: nd, npx, hybrid, executor or numpy; "onednn" is nd on a convolution's output; "unpool" times
     #: max_unpool on the results of this pooling, and "model" the zoo network that `params` names.
+    #: "script" is that network in a plain script, which mxpool accelerates.
     interface: str = "nd"
 
     @property
@@ -64,7 +65,7 @@ class Case:
 
     def __str__(self) -> str:
         params = dict(self.params)
-        if self.interface == "model":
+        if "model" in params:
             return f"{params['model']}, batch {self.shape[0]}"
         kind = params.pop("pool_type", "max")
         if params.pop("global_pool", False):

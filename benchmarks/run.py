@@ -71,7 +71,7 @@ def measure(case: Case, engines: dict[str, Engine], rounds: int) -> report.Row:
         for name, engine in engines.items():
             hopeless = medians[name] and medians[name][0] > max(0.1, 10 * min(medians["mxpool"]))
             hopeless = (
-                hopeless and case.interface != "model"
+                hopeless and "model" not in case.params
             )  # one step, which may have been unlucky
             if not hopeless and (samples := engine.samples(case)):
                 medians[name].append(statistics.median(samples))

@@ -6,6 +6,7 @@ import itertools
 import json
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +149,11 @@ def families(_: int) -> Iterator[Case]:
         yield Case((batch, 3, side, side), {"model": name}, True, train, interface="model")
 
 
+def scripts(seed: int) -> Iterator[Case]:
+    """The same networks in one hybridized script, with accelerate() and on stock."""
+    return (replace(case, channels_last=False, interface="script") for case in families(seed))
+
+
 def tiny(_: int) -> Iterator[Case]:
     """The cost of a call."""
     for interface in ("nd", "hybrid", "executor", "npx"):
@@ -157,5 +163,6 @@ def tiny(_: int) -> Iterator[Case]:
 
 
 SUITES = {
-    each.__name__: each for each in (zoo, kinds, models, families, large, sweep, variants, tiny)
+    each.__name__: each
+    for each in (zoo, kinds, models, families, scripts, large, sweep, variants, tiny)
 }

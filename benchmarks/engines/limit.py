@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from case import Case, Timed, Unsupported
 
-from mxpool.ops.pooling.params import Params
+from mxpool.ops.pooling.params import PoolingParams
 
 VERSION = "the limit by limit.c"
 _LINE = 64
@@ -52,7 +52,7 @@ def _quickest(reads: int, writes: int) -> Callable[[], object]:
 def prepare(case: Case) -> Timed:
     if case.interface in ("model", "unpool"):
         raise Unsupported
-    outputs = math.prod(Params.parse(case.params).output_shape(case.shape))
+    outputs = math.prod(PoolingParams.parse(case.params).output_shape(case.shape))
     sizes = (case.nbytes, case.nbytes * outputs // math.prod(case.shape))
     passes = [_quickest(*sizes), *([_quickest(*reversed(sizes))] if case.train else [])]
     return Timed(lambda: [each() for each in passes])

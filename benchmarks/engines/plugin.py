@@ -13,6 +13,9 @@ VERSION = f"mxpool {mxpool.__version__}"
 
 
 def prepare(case: Case) -> Timed:
+    mxpool.accelerate(case.interface == "script")
+    if case.interface == "script":
+        return stock.plain_script(case)
     if case.interface == "model" and case.channels_last:
         net = mxpool.gluon.model_zoo.get_model(case.params["model"], channels_last=True)
         net, x = stock.initialized(net, case)

@@ -26,13 +26,9 @@ def _operator(F: Any, name: str) -> Any:
 
 
 def array_of(case: Case) -> Any:
-    # Made by the engine. mx.nd.array would start a second OpenMP team, on this thread, and with
-    # more threads than cores libgomp stops spinning, which adds a wake-up to every operator.
-    tile = mx.nd.random.uniform(0, 100, (1, *case.stored_shape[1:]))
-    x = mx.nd.broadcast_axis(tile, axis=0, size=case.shape[0])
+    x = mx.nd.array(data := case.data(), dtype=data.dtype)
     if case.dtype == "bfloat16":
         return mx.nd.amp_cast(x, dtype=np.dtype([("bfloat16", np.uint16)]))
-    x = x.astype(case.dtype, copy=False)
     if case.interface == "onednn":
         channels, ones = case.shape[1], (1,) * case.rank
         weight = mx.nd.eye(channels).reshape(channels, channels, *ones)
@@ -83,9 +79,13 @@ def whole_model(case: Case) -> Timed:
 
 
 def network_step(case: Case, net: Any, x: Any) -> Timed:
-    """A prediction, or a whole training step: forward, loss, backward and an SGD update."""
+    """A prediction, or a whole training step: forward, loss, backward and an SGD update.
+
+    Each takes a NumPy array, and reads the scores or the loss back.
+    """
+    images = x.asnumpy()
     if not case.train:
-        return Timed(lambda: net(x), mx.nd.waitall)
+        return Timed(lambda: net(mx.nd.array(images)).asnumpy())
     loss, labels = mx.gluon.loss.SoftmaxCrossEntropyLoss(), mx.nd.arange(case.shape[0])
     loss.hybridize()
     # So slow that the weights stay as they are drawn, and clear of subnormal numbers.
@@ -93,9 +93,10 @@ def network_step(case: Case, net: Any, x: Any) -> Timed:
 
     def step() -> None:
         with mx.autograd.record():
-            value = loss(net(x), labels)
+            value = loss(net(mx.nd.array(images)), labels)
         value.backward()
         trainer.step(case.shape[0])
+        value.asnumpy()
 
     return Timed(step, mx.nd.waitall)
 
@@ -119,7 +120,15 @@ def best_channels_first(case: Case) -> Timed:
     return network_step(case, net, x)
 
 
+def plain_script(case: Case) -> Timed:
+    net, x = initialized(mx.gluon.model_zoo.vision.get_model(case.params["model"]), case)
+    net.hybridize()
+    return network_step(case, net, x)
+
+
 def prepare(case: Case) -> Timed:
+    if case.interface == "script":
+        return plain_script(case)
     if case.interface == "model":
         return best_channels_first(case) if case.channels_last else whole_model(case)
     name, params = "Pooling", {**case.params, "layout": case.layout}

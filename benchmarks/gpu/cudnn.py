@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from case import Unsupported
 
-from mxpool.ops.pooling.problem import Plan
+from mxpool.ops.pooling.problem import Problem
 
 _DTYPES = {torch.float32: 0, torch.float16: 2}
 _MAX, _AVERAGE_WITH_PADDING, _AVERAGE = 0, 1, 2
@@ -49,9 +49,9 @@ def _tensor(tensor: torch.Tensor) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
     return descriptor, ctypes.c_void_p(tensor.data_ptr())
 
 
-def passes(plan: Plan, x: torch.Tensor, dy: torch.Tensor) -> list[Callable[[], torch.Tensor]]:
+def passes(problem: Problem, x: torch.Tensor, dy: torch.Tensor) -> list[Callable[[], torch.Tensor]]:
     """Inference, the forward pass of training, which is the same, and the backward pass."""
-    windows, params = [each.as_sliding() for each in plan.windows], plan.params
+    windows, params = [each.as_sliding() for each in problem.windows], problem.params
     if not all(windows):
         raise Unsupported
     average = _AVERAGE_WITH_PADDING if params.count_include_pad else _AVERAGE

@@ -89,12 +89,15 @@ def _pytorch(function: Callable[..., Any], x: torch.Tensor, dy: torch.Tensor) ->
     ]
 
 
-def _traffic(plan: Problem) -> list[int]:
-    taps = [axis.taps for axis in axes_of(plan).axes]
+def _traffic(problem: Problem) -> list[int]:
+    taps = [axis.taps for axis in axes_of(problem).axes]
     tapped = math.prod(float((each.transposed().size > 0).mean()) for each in taps)
-    x, y = (math.prod(each) * plan.dtype.itemsize for each in (plan.shape, plan.output_shape))
+    x, y = (
+        math.prod(each) * problem.dtype.itemsize for each in (problem.shape, problem.output_shape)
+    )
     argmax = (
-        math.prod(plan.output_shape) * {None: 0, "uint8": 1, "int32": 4}[plan.params.argmax_dtype]
+        math.prod(problem.output_shape)
+        * {None: 0, "uint8": 1, "int32": 4}[problem.params.argmax_dtype]
     )
     return [round(x * tapped) + y, round(x * tapped) + y + argmax, x + y + argmax]
 
@@ -103,15 +106,17 @@ class Layer:
     def __init__(self, case: Case, peers: list[str]) -> None:
         self.case, self.peers = case, peers
         params = PoolingParams.parse({**case.params, "layout": case.layout})
-        self.plan = Problem(params, case.stored_shape, dtype_of(case.dtype))
+        self.problem = Problem(params, case.stored_shape, dtype_of(case.dtype))
         self.eager = function = function_for(case)
         self.compiled = torch.compile(lambda x: function(x), dynamic=False)
 
     def _engines(self) -> dict[str, list[Step]]:
-        x, dy = (_random(self.case, shape) for shape in (self.plan.shape, self.plan.output_shape))
+        x, dy = (
+            _random(self.case, shape) for shape in (self.problem.shape, self.problem.output_shape)
+        )
         makers = {
             "eager": lambda: _pytorch(self.eager, x, dy),
-            "cuDNN": lambda: cudnn.passes(self.plan, x, dy),
+            "cuDNN": lambda: cudnn.passes(self.problem, x, dy),
             "compiled": lambda: _pytorch(self.compiled, x, dy),
         }
         engines = {"mxpool": _mxpool(self.case, x, dy)}
@@ -141,7 +146,7 @@ class Layer:
                 traffic,
                 {name: seconds_of(steps[index]) for name, steps in engines.items() if timed},
             )
-            for index, traffic in enumerate(_traffic(self.plan))
+            for index, traffic in enumerate(_traffic(self.problem))
         ]
         return rows
 
