@@ -1,6 +1,7 @@
 """Under `accelerate()` a program sees what it sees on stock."""
 
 import json
+import re
 
 import mxnet as mx
 import numpy as np
@@ -227,7 +228,8 @@ def test_a_bad_input_gets_stocks_error_and_changes_nothing():
             net(image((2, 5, 12, 12)))
         with pytest.raises(RuntimeError) as from_bind:
             symbol.simple_bind(mx.cpu(), data=(2, 3, 2, 2))
-        return net(image()), *(str(e.value).splitlines()[-1] for e in (from_block, from_bind))
+        lines = (str(each.value).splitlines()[-1] for each in (from_block, from_bind))
+        return net(image()), *(re.sub(r"\[[\d:]+\]", "", line) for line in lines)  # less the time
 
     (y, *errors), (same_y, *same_errors) = on_both(run)
     assert_near(same_y, y)

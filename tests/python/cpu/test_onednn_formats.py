@@ -132,7 +132,6 @@ def test_pooling_adds_no_reorder_and_keeps_the_format():
     assert pooled.count("exec,cpu,reorder") <= plain.count("exec,cpu,reorder")
 
 
-@pytest.mark.skipif("DNNL_MAX_CPU_ISA" in os.environ, reason="this is the rerun")
 def test_training_puts_back_a_weight_that_stocks_inference_has_formatted():
     source = """
         import mxnet as mx, mxpool
@@ -154,6 +153,7 @@ def test_training_puts_back_a_weight_that_stocks_inference_has_formatted():
     assert stocks_reorder in first and stocks_reorder not in second
 
 
+@pytest.mark.skipif("DNNL_MAX_CPU_ISA" in os.environ, reason="this is the rerun")
 def test_other_formats():
     """oneDNN picks its format by the instruction set."""
     python("-m", "pytest", "-q", "-pno:cacheprovider", __file__, DNNL_MAX_CPU_ISA="AVX2")
