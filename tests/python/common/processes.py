@@ -7,6 +7,11 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
+#: The variables that hold Numba and oneDNN to each of these instruction sets.
+NARROWER_VECTORS = {
+    isa: {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "DNNL_MAX_CPU_ISA": isa}
+    for isa, name, features in [("AVX2", "haswell", "+avx2,+f16c,+fma"), ("SSE41", "x86-64", "")]
+}
 
 
 def start(*arguments, cwd=None, **environment):

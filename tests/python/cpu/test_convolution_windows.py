@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from convolving import Taps
 from driving import ndarray
-from processes import python
+from processes import NARROWER_VECTORS, python
 
 import mxpool  # noqa: F401
 
@@ -212,10 +212,8 @@ def test_nan_stays_in_its_windows_and_its_group_in_other_layers(channels, params
         np.testing.assert_allclose(result.asnumpy(), expected, 0, 1e-3)
 
 
-@pytest.mark.parametrize(
-    "name, features, onednn", [("haswell", "+avx2,+f16c,+fma", "AVX2"), ("x86-64", "", "SSE41")]
-)
-def test_narrower_vectors(name, features, onednn):
+@pytest.mark.parametrize("isa", NARROWER_VECTORS)
+def test_narrower_vectors(isa):
     chosen = "numba and (nan or every_tile or overflows or zeros or pruned)"
-    settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "DNNL_MAX_CPU_ISA": onednn}
+    settings = NARROWER_VECTORS[isa]
     assert " passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)

@@ -8,7 +8,7 @@ import pytest
 from arrays import FLOATS, assert_close, numbers, sample
 from convolving import HAS_BFLOAT16
 from driving import attach_ones, ndarray
-from processes import python
+from processes import NARROWER_VECTORS, python
 
 import mxpool  # noqa: F401
 
@@ -207,12 +207,10 @@ def test_errors_name_their_cause():
         mx.nd.contrib.MoveChannels(x)
 
 
-@pytest.mark.parametrize(
-    "name, features, onednn", [("haswell", "+avx2,+f16c,+fma", "AVX2"), ("x86-64", "", "SSE41")]
-)
-def test_narrower_vectors(name, features, onednn):
+@pytest.mark.parametrize("isa", NARROWER_VECTORS)
+def test_narrower_vectors(isa):
     chosen = "gradients_are_added or winograd or around_vectors or (move_channels and float32)"
-    settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "DNNL_MAX_CPU_ISA": onednn}
+    settings = NARROWER_VECTORS[isa]
     assert "9 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)
 
 

@@ -1,0 +1,285 @@
+"""The layers that random models are drawn from, and how they keep values clear of corners."""
+
+import math
+
+import mxnet as mx
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+#: How near a corner, as a share of a tensor's largest value, float32 could take the other side.
+MARGIN = 2e-5
+
+
+class NearCorner(Exception):
+    """A gradient depends on rounding, so these values cannot tell right from wrong."""
+
+
+def _avoid(x, gaps):
+    """A gap of exactly 0, as a ReLU leaves, is the same in any precision."""
+    if ((gaps > 0) & (gaps < MARGIN * max(np.abs(x).max(), 1))).any():
+        raise NearCorner
+
+
+def _is_reference(x):
+    return isinstance(x, mx.nd.NDArray) and x.dtype == np.float64
+
+
+def cornered(x, *corners):
+    if _is_reference(x):
+        values = x.asnumpy()
+        for corner in corners:
+            _avoid(values, np.abs(values - corner))
+    return x
+
+
+def contested(x, windows):
+    """For a maximum over the last axis of `windows(values)`. Only zeros may tie."""
+    if _is_reference(x):
+        values = x.asnumpy()
+        ranked = np.sort(windows(values))
+        if ranked.shape[-1] > 1:
+            gaps = ranked[..., -1] - ranked[..., -2]
+            _avoid(values, gaps + 1e-30 * (ranked[..., -1] != 0))
+    return x
+
+
+def shielded(x, tensors):
+    """For those of stock's operators that get ``grad_req="add"`` wrong on a variable."""
+    return x * 1 if any(x is tensors.get(name) for name in ("data", "data0", "data1")) else x
+
+
+def _window(model, shape):
+    """Parameters of a convolution, and the span of its kernel along each axis."""
+    draw, channels = model.draw, shape[1]
+    groups = draw.choice([1, 1, *(n for n in range(1, channels + 1) if channels % n == 0)])
+    if draw.random() < 0.5:  # keeps the shape, so that it can be summed and its weight shared
+        size, step = draw.choice([1, 3, 3]), draw.choice([1, 1, 2])
+        axes, filters = [(size, 1, step, size // 2 * step)] * model.rank, channels
+    else:
+        limits = ((1, 3), (1, 2), (1, 2), (0, 2))
+        axes = [tuple(draw.randint(*each) for each in limits) for _ in range(model.rank)]
+        filters = groups * draw.randint(1, 4 if groups < 4 else 1)
+    params = dict(zip(("kernel", "stride", "dilate", "pad"), zip(*axes, strict=True), strict=True))
+    params |= {"num_filter": filters, "num_group": groups, "no_bias": draw.random() < 0.5}
+    return params, [(size - 1) * step + 1 for size, _, step, _ in axes]
+
+
+def _filtering(model, params, weight_shape, channels):
+    fan_in = channels // params["num_group"] * math.prod(params["kernel"])
+    names = [model.weight((*weight_shape, *params["kernel"]), fan_in, "adj" in params)]
+    return names if params["no_bias"] else [*names, model.parameter("bias", params["num_filter"])]
+
+
+def convolution(model, shape):
+    params, spans = _window(model, shape)
+    axes = zip(shape[2:], spans, params["stride"], params["pad"], strict=True)
+    lengths = [(n + 2 * pad - span) // stride + 1 for n, span, stride, pad in axes]
+    if min(lengths) < 1:
+        return None
+    filters, groups = params["num_filter"], params["num_group"]
+    names = _filtering(model, params, (filters, shape[1] // groups), shape[1])
+    result = (shape[0], filters, *lengths)
+    return (lambda F, x, t: F.Convolution(x, *map(t.get, names), **params)), result
+
+
+def deconvolution(model, shape):
+    params, spans = _window(model, shape)
+    if model.rank == 3 and max(params["dilate"]) > 1:  # which stock refuses
+        return None
+    params["adj"] = tuple(model.draw.randrange(stride) for stride in params["stride"])
+    axes = zip(shape[2:], spans, params["stride"], params["pad"], params["adj"], strict=True)
+    lengths = [(n - 1) * stride + span - 2 * pad + adj for n, span, stride, pad, adj in axes]
+    if not 1 <= min(lengths) <= max(lengths) <= (16, 10, 6)[model.rank - 1]:
+        return None
+    filters, groups = params["num_filter"], params["num_group"]
+    names = _filtering(model, params, (shape[1], filters // groups), shape[1])
+
+    def layer(F, x, t):
+        operator = _as_convolution if _is_reference(x) else F.Deconvolution
+        return operator(x, *map(t.get, names), **params)
+
+    return layer, (shape[0], filters, *lengths)
+
+
+def _as_convolution(x, weight, *bias, stride, pad, adj, **params):
+    """Stock's own float64 Deconvolution lacks 3-D, and is wrong with a dilation."""
+    kernel, spatial = params["kernel"], tuple(range(2, x.ndim))
+    for n, axis in enumerate(spatial):
+        length, reach = x.shape[axis], (kernel[n] - 1) * params["dilate"][n] - pad[n]
+        places = np.arange((length - 1) * stride[n] + 1 + 2 * reach + adj[n])
+        spread = places == reach + stride[n] * np.arange(length)[:, None]
+        x = mx.nd.dot(x.swapaxes(axis, -1), mx.nd.array(spread, dtype=x.dtype)).swapaxes(axis, -1)
+    weight = weight.reshape((params["num_group"], -1, weight.shape[1], math.prod(kernel)))
+    weight = weight.swapaxes(1, 2).flip(3).reshape((params["num_filter"], -1, *kernel))
+    return mx.nd.Convolution(x, weight, *bias, **params)
+
+
+def batch_norm(model, shape):
+    draw = model.draw
+    axis = draw.choice([1] * 8 + [2, -1])
+    if math.prod(shape) < 4 * shape[axis]:  # too few values for float32 to find their variance
+        return None
+    names = [model.parameter("gamma", shape[axis], mean=1), model.parameter("beta", shape[axis])]
+    for role in ("moving_mean", "moving_var"):
+        names.append(f"s{len(model.statistics)}_{role}")
+        model.statistics[names[-1]] = model.rng.uniform(0.5, 1.5, shape[axis]).astype(np.float32)
+    params = {"axis": axis, "eps": 0.05, "momentum": draw.choice([0.5, 0.9])}
+    params |= {"fix_gamma": draw.random() < 0.25, "use_global_stats": draw.random() < 0.2}
+    return (lambda F, x, t: F.BatchNorm(x, *map(t.get, names), **params)), shape
+
+
+def activation(model, shape):
+    return model.draw.choice(
+        [
+            lambda F, x, t: F.relu(cornered(x, 0)),
+            lambda F, x, t: F.Activation(cornered(x, 0), "relu"),
+            lambda F, x, t: F.LeakyReLU(cornered(x, 0), slope=0.125),
+            lambda F, x, t: F.clip(cornered(shielded(x, t), 0, 1.5), 0, 1.5),
+            lambda F, x, t: F.Activation(x, "tanh"),
+            lambda F, x, t: x * F.sigmoid(x),
+        ]
+    ), shape
+
+
+def prelu(model, shape):
+    slopes = model.parameter("gamma", model.draw.choice([shape[1], shape[1], 1]), 0.1, 0.4)
+    return (lambda F, x, t: F.LeakyReLU(cornered(x, 0), t[slopes], act_type="prelu")), shape
+
+
+def residual(model, shape):
+    other = model.other(lambda each: each == shape)
+    return model.draw.choice(
+        [
+            lambda F, x, t: F.elemwise_add(shielded(x, t), shielded(t[other], t)),
+            lambda F, x, t: F.elemwise_add(shielded(t[other], t), shielded(x, t)),
+            lambda F, x, t: F.broadcast_add(x, t[other]),
+            lambda F, x, t: F.add_n(x, t[other], x),
+        ]
+    ), shape
+
+
+def broadcast(model, shape):
+    if model.draw.random() < 0.5:
+        kept = shape[model.draw.randrange(len(shape)) :]
+        other = model.parameter("weight", [model.draw.choice([1, n]) for n in kept], 1)
+    else:
+        other = model.other(lambda each: all(n in (1, m) for n, m in zip(each, shape, strict=True)))
+    return model.draw.choice(
+        [
+            lambda F, x, t: F.broadcast_mul(x, F.tanh(t[other])),
+            lambda F, x, t: F.broadcast_sub(F.tanh(t[other]), x),
+        ]
+    ), shape
+
+
+def gate(model, shape):
+    """Squeeze and excitation."""
+    weight, units = model.weight((shape[1], shape[1]), shape[1]), (1,) * model.rank
+
+    def layer(F, x, t):
+        means = F.Pooling(x, global_pool=True, pool_type="avg", kernel=units)
+        scores = F.FullyConnected(means, t[weight], num_hidden=shape[1], no_bias=True)
+        return F.broadcast_mul(x, F.sigmoid(scores).reshape((0, -1, *units)))
+
+    return layer, shape
+
+
+def pooling(model, shape):
+    rank, kind = model.rank, model.draw.choice(["max", "avg"])
+    size, stride, pad = model.draw.choice([(2, 2, 0), (3, 1, 1), (3, 2, 1)])
+    params = {"kernel": (size,) * rank, "stride": (stride,) * rank, "pad": (pad,) * rank}
+    lengths = [(n + 2 * pad - size) // stride + 1 for n in shape[2:]]
+
+    def windows(x):
+        x = np.pad(x, [(0, 0)] * 2 + [(pad, pad)] * rank, constant_values=-np.inf)
+        x = sliding_window_view(x, params["kernel"], tuple(range(2, rank + 2)))
+        x = x[(slice(None),) * 2 + (slice(None, None, stride),) * rank]
+        return x.reshape(*x.shape[: rank + 2], -1)
+
+    def layer(F, x, t):
+        return F.Pooling(contested(x, windows) if kind == "max" else x, pool_type=kind, **params)
+
+    return (layer, (*shape[:2], *lengths)) if min(lengths) >= 1 else None
+
+
+def _with(shape, axis, length):
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def concat(model, shape):
+    axis = model.draw.choice([1, 1, model.draw.randrange(1, len(shape))])
+    other = model.other(lambda each: _with(each, axis, 0) == _with(shape, axis, 0))
+    result = _with(shape, axis, shape[axis] + model.shapes[other][axis])
+    return (lambda F, x, t: F.concat(x, t[other], dim=axis)), result
+
+
+def cut(model, shape):
+    axis = model.draw.randrange(1, len(shape))
+    half, part = shape[axis] // 2, model.draw.randrange(2)
+    whole = (None,) * axis
+    layers = [
+        lambda F, x, t: F.slice_axis(x, axis - len(shape), part, part + half),
+        lambda F, x, t: F.slice(x, (*whole, part), (*whole, part + half)),
+        *[lambda F, x, t: F.split(x, 2, axis=axis)[part]] * (1 - shape[axis] % 2),
+    ]
+    return (model.draw.choice(layers), _with(shape, axis, half)) if half else None
+
+
+def along(model, shape):
+    axis = model.draw.randrange(1, len(shape))
+
+    def windows(x):
+        return np.moveaxis(x, axis, -1)
+
+    same = [
+        lambda F, x, t: F.softmax(x, axis=axis),
+        lambda F, x, t: F.flip(shielded(x, t), axis=axis),
+    ]
+    reduced = [
+        lambda F, x, t: F.mean(shielded(x, t), axis=axis, keepdims=True),
+        lambda F, x, t: F.max(contested(x, windows), axis=axis, keepdims=True),
+    ]
+    layer = model.draw.choice(same + reduced)
+    return layer, shape if layer in same else _with(shape, axis, 1)
+
+
+def rearrange(model, shape):
+    order = (0, *model.draw.sample(range(1, len(shape)), len(shape) - 1))
+    moved, back = tuple(shape[axis] for axis in order), tuple(np.argsort(order).tolist())
+    choices = [
+        (lambda F, x, t: F.transpose(x, order), moved),
+        (lambda F, x, t: F.transpose(F.transpose(x, order), back), shape),
+        (lambda F, x, t: F.reshape(x, (0, *moved[1:])), moved),
+        (lambda F, x, t: F.reshape_like(F.flatten(x), x), shape),
+    ]
+
+    def shuffle(F, x, t):
+        return x.reshape((0, -4, 2, -1, -2)).swapaxes(1, 2).reshape((0, -3, -2))
+
+    return model.draw.choice(choices + [(shuffle, shape)] * (1 - shape[1] % 2))
+
+
+def dense(model, shape):
+    features = math.prod(shape[1:])
+    weight = model.weight((3, features), features)
+    result = (shape[0], 3)
+    return (lambda F, x, t: F.FullyConnected(x, t[weight], num_hidden=3, no_bias=True)), result
+
+
+def summary(model, shape):
+    spatial = tuple(range(2, len(shape)))
+    return model.draw.choice(
+        [
+            (lambda F, x, t: F.mean(x, axis=spatial), shape[:2]),
+            (lambda F, x, t: F.flatten(x), (shape[0], math.prod(shape[1:]))),
+            (lambda F, x, t: F.transpose(x, (0, *spatial, 1)), (shape[0], *shape[2:], shape[1])),
+        ]
+    )
+
+
+LAYERS = [
+    *[convolution] * 5,
+    *(deconvolution, deconvolution, batch_norm, batch_norm, activation, prelu, residual),
+    *(broadcast, gate, pooling, concat, cut, along, rearrange),
+]
+ENDINGS = [dense, summary, summary]
