@@ -1,4 +1,4 @@
-"""Where a network's time goes, by operator: ``by_operator.py plugin resnet50_v1 --batch 8``."""
+"""Where a network's time goes, by operator: ``by_operator.py converted resnet50_v1 --batch 8``."""
 
 from __future__ import annotations
 
@@ -7,19 +7,26 @@ import importlib
 import json
 import os
 import re
+import sys
+from dataclasses import replace
 
 import report
-from suites import families
+from networks import store
+from run import ENGINES
+from suites import classics, held_out, networks
 from worker import burst
 
 
 def main() -> None:
-    cases = list(families(0))
+    cases = [*networks(0), *held_out(0), *classics(0)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", choices=("plugin", "stock"))
+    parser.add_argument(
+        "engine", choices=[name for name, each in ENGINES.items() if not each.is_peer]
+    )
     parser.add_argument("model", choices=sorted({case.params["model"] for case in cases}))
-    parser.add_argument("--batch", type=int, default=1, choices=(1, 8))
+    parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--train", action="store_true")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--threads", default="2")
     parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args()
@@ -28,11 +35,12 @@ def main() -> None:
     os.environ["MXNET_EXEC_BULK_EXEC_INFERENCE"] = os.environ["MXNET_EXEC_BULK_EXEC_TRAIN"] = "0"
     import mxnet as mx
 
-    wanted = (options.model, options.batch, options.train)
-    (case,) = (
-        each for each in cases if (each.params["model"], each.shape[0], each.train) == wanted
-    )
-    timed = importlib.import_module(f"engines.{options.engine}").prepare(case)
+    wanted = (options.model, options.train)
+    case = next(each for each in cases if (each.params["model"], each.train) == wanted)
+    case = replace(case, shape=(options.batch, *case.shape[1:]), dtype=options.dtype)
+    store.make(store.reference_file(case), sys.executable, "build", case)
+    engine = ENGINES[options.engine]
+    timed = importlib.import_module(f"engines.{engine.module}").prepare(case, **engine.settings)
     burst(timed, 2)
     mx.profiler.set_config(aggregate_stats=True, profile_memory=False, filename=os.devnull)
     mx.profiler.set_state("run")

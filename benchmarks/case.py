@@ -17,6 +17,16 @@ class Unsupported(Exception):
 class Timed(NamedTuple):
     step: Callable[[], object]
     wait: Callable[[], object] = lambda: None
+    #: Takes a step, and gives what `networks.store.sampled` describes.
+    results: Callable[[], list[np.ndarray]] | None = None
+
+
+class Turn(NamedTuple):
+    """An engine's reply to a case."""
+
+    samples: list[float]  # seconds per step; none if the engine lacks the case
+    wrong: bool = False  # it failed, or its results are not the reference's
+    peak_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -27,9 +37,12 @@ class Case:
     train: bool = False
     dtype: str = "float32"
     #: nd, npx, hybrid, executor or numpy; "onednn" is nd on a convolution's output; "unpool" times
-    #: max_unpool on the results of this pooling, and "model" the zoo network that `params` names.
-    #: "script" is that network in a plain script, which mxpool accelerates.
+    #: max_unpool on the results of this pooling, and "model" the whole network that `params` names.
     interface: str = "nd"
+
+    @property
+    def is_network(self) -> bool:
+        return self.interface == "model"
 
     @property
     def rank(self) -> int:
@@ -65,8 +78,9 @@ class Case:
 
     def __str__(self) -> str:
         params = dict(self.params)
-        if "model" in params:
-            return f"{params['model']}, batch {self.shape[0]}"
+        if self.is_network:
+            size = "x".join(map(str, self.shape[2:]))
+            return f"{params['model']} {size}, batch {self.shape[0]}"
         kind = params.pop("pool_type", "max")
         if params.pop("global_pool", False):
             params = {"global": True}

@@ -6,7 +6,6 @@ import itertools
 import json
 import random
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +53,6 @@ def kinds(_: int) -> Iterator[Case]:
         for dtype, params in itertools.product(("int8", "uint8", "int32"), (max32, avg22)):
             batch = shape[0] * (1 if dtype == "int32" else 4)
             yield from _variants((batch, *shape[1:]), params, dtype=dtype)
-
-
-def models(_: int) -> Iterator[Case]:
-    """Whole hybridized networks, with the import and without."""
-    sizes = {"resnet50_v1": 224, "inceptionv3": 299, "densenet121": 224}
-    for (model, size), batch, train in itertools.product(sizes.items(), (1, 8), BOTH):
-        yield Case((batch, 3, size, size), {"model": model}, train=train, interface="model")
 
 
 def large(_: int) -> Iterator[Case]:
@@ -140,18 +132,64 @@ def variants(seed: int) -> Iterator[Case]:
         )
 
 
-def families(_: int) -> Iterator[Case]:
-    """One zoo network of each family, channels-last against stock's best."""
-    names = ("alexnet", "densenet121", "inceptionv3", "mobilenet1.0", "mobilenetv2_1.0")
-    names += ("resnet50_v1", "resnet50_v2", "squeezenet1.1", "vgg16")
-    for train, batch, name in itertools.product((False, True), (1, 8), names):
-        side = 299 if name == "inceptionv3" else 224
-        yield Case((batch, 3, side, side), {"model": name}, True, train, interface="model")
+def _networks(sizes: dict[str, tuple[int, int]]) -> Iterator[Case]:
+    for train, (name, size), batch in itertools.product(BOTH, sizes.items(), (1, 8)):
+        if train and name.startswith("psp"):  # or a step would take several seconds
+            size = (96, 96)
+        if train and name.startswith(("psp", "resnest")):  # they normalize globally pooled maps
+            batch = max(batch, 2)
+        yield Case((batch, 3, *size), {"model": name}, train=train, interface="model")
 
 
-def scripts(seed: int) -> Iterator[Case]:
-    """The same networks in one hybridized script, with accelerate() and on stock."""
-    return (replace(case, channels_last=False, interface="script") for case in families(seed))
+def networks(_: int) -> Iterator[Case]:
+    """Whole networks of 14 families: a prediction, and a training step."""
+    return _networks(
+        {
+            "resnet50_v1": (224, 224),
+            "se_resnext50_32x4d": (160, 160),
+            "resnest26": (160, 160),
+            "densenet121": (224, 224),
+            "inceptionv3": (299, 299),
+            "mobilenet1.0": (224, 224),
+            "mobilenetv2_0.75": (192, 192),
+            "mobilenetv3_large": (224, 224),
+            "shufflenetv2_1.0": (224, 224),
+            "mobilefacenet": (112, 112),
+            "ssd_512_mobilenet1.0_voc": (256, 256),
+            "yolo3_darknet53_voc": (160, 160),
+            "psp_resnet50": (144, 144),
+            "simple_pose_resnet18_v1b": (256, 192),
+        }
+    )
+
+
+def held_out(_: int) -> Iterator[Case]:
+    """The same families in other depths, widths and sizes. Tune nothing to these."""
+    return _networks(
+        {
+            "resnet34_v2": (192, 256),
+            "se_resnext101_32x4d": (96, 128),
+            "resnest14": (192, 192),
+            "densenet169": (224, 224),
+            "googlenet": (224, 224),
+            "mobilenet0.5": (160, 160),
+            "mobilenetv2_1.0": (256, 256),
+            "mobilenetv3_small": (192, 192),
+            "shufflenetv2_1.5": (176, 176),
+            "face_resnet18": (112, 96),
+            "ssd_512_resnet18_v1_voc": (300, 300),
+            "yolo3_mobilenet1.0_voc": (224, 288),
+            "psp_resnet101": (96, 96),
+            "simple_pose_resnet50_v1b": (128, 96),
+        }
+    )
+
+
+def classics(_: int) -> Iterator[Case]:
+    """The families of MXNet's own zoo that the two suites above leave out."""
+    return _networks(
+        dict.fromkeys(("alexnet", "resnet50_v2", "squeezenet1.1", "vgg16"), (224, 224))
+    )
 
 
 def tiny(_: int) -> Iterator[Case]:
@@ -164,5 +202,5 @@ def tiny(_: int) -> Iterator[Case]:
 
 SUITES = {
     each.__name__: each
-    for each in (zoo, kinds, models, families, scripts, large, sweep, variants, tiny)
+    for each in (zoo, kinds, large, sweep, variants, tiny, networks, held_out, classics)
 }

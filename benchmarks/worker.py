@@ -1,14 +1,22 @@
-"""One engine in a process of its own: ``worker.py ENGINE``. Cases come in and times go out."""
+"""One engine in a process of its own: ``worker.py MODULE SETTINGS``. Cases in, turns out."""
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
+import gc
 import importlib
+import json
+import os
 import pickle
+import re
 import sys
 import time
+import traceback
+from pathlib import Path
+from typing import Any
 
-from case import Timed, Unsupported
+from case import Case, Timed, Turn, Unsupported
+from networks import store
 
 #: Calls are made back to back for about this long, as in a network, before waiting for them.
 BURST_SECONDS = 0.002
@@ -42,22 +50,54 @@ def settle() -> None:
             return
 
 
+def memory(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def forget_peak() -> None:
+    """Return what setting up has freed to the system, and start the peak afresh."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def warmed(engine: Any, case: Case, settings: dict[str, Any]) -> tuple[Timed | None, bool]:
+    """The case's step after it has compiled and allocated, and whether it is wrong."""
+    try:
+        timed = engine.prepare(case, **settings)
+        if timed.results:
+            wrong = not store.agrees(case, store.sampled(timed.results()))
+            timed.wait()
+            forget_peak()
+        else:
+            wrong = False
+            burst(timed, 1)
+        burst(timed, 1)
+    except Unsupported:
+        return None, False
+    except Exception:  # the table goes on, and marks the cell
+        traceback.print_exc(-2)
+        return None, True
+    return timed, wrong
+
+
 def main() -> None:
-    engine = importlib.import_module(f"engines.{sys.argv[1]}")
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints is no reply
+    engine, settings = importlib.import_module(f"engines.{sys.argv[1]}"), json.loads(sys.argv[2])
+    imported = memory("VmRSS")
     reply: object = engine.VERSION
-    prepared = timed = None
+    prepared = None
     while True:
         settle()
-        pickle.dump(reply, sys.stdout.buffer)
-        sys.stdout.flush()
+        pickle.dump(reply, replies)
+        replies.flush()
         if (case := pickle.load(sys.stdin.buffer)) is None:
             return
         if case != prepared:
             prepared, timed = case, None
-            with contextlib.suppress(Unsupported):
-                timed = engine.prepare(case)
-                burst(timed, 2)  # compiles, and allocates what is kept
-        reply = samples(timed) if timed else None
+            timed, wrong = warmed(engine, case, settings)
+        reply = Turn(samples(timed) if timed else [], wrong, memory("VmHWM") - imported)
 
 
 if __name__ == "__main__":

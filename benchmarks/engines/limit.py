@@ -50,7 +50,7 @@ def _quickest(reads: int, writes: int) -> Callable[[], object]:
 
 
 def prepare(case: Case) -> Timed:
-    if case.interface in ("model", "unpool"):
+    if case.is_network or case.interface == "unpool":
         raise Unsupported
     outputs = math.prod(PoolingParams.parse(case.params).output_shape(case.shape))
     sizes = (case.nbytes, case.nbytes * outputs // math.prod(case.shape))

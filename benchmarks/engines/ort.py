@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from case import Case, Timed, Unsupported
+from networks import store
 from onnx import TensorProto, helper
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
@@ -57,14 +60,26 @@ def _node(case: Case) -> Any:
     )
 
 
+def _options() -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
+    options.log_severity_level = 4
+    return options
+
+
+def _network(case: Case) -> Timed:
+    path = store.make(store.onnx_file(case), sys.executable, "translate", case)
+    step = partial(
+        onnxruntime.InferenceSession(path, _options()).run, None, {"x": store.images(case)}
+    )
+    return Timed(step, results=step)
+
+
 def prepare(case: Case) -> Timed:
-    if (
-        case.train
-        or case.channels_last
-        or case.dtype == "bfloat16"
-        or case.interface in ("unpool", "model")
-    ):
+    if case.train or case.channels_last or case.dtype == "bfloat16" or case.interface == "unpool":
         raise Unsupported
+    if case.is_network:
+        return _network(case)
     x, node = case.data(), _node(case)
     element = helper.np_dtype_to_tensor_dtype(x.dtype)
     types = zip(node.output, (element, TensorProto.INT64), strict=False)
@@ -77,9 +92,7 @@ def prepare(case: Case) -> Timed:
     # Opset 19 added dilations to AveragePool, with a slower kernel. Use it only where it is needed.
     opset = 19 if "dilate" in case.params else 18
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
-    options.log_severity_level = 4
+    options = _options()
     # Its fastest setting for a lone node. The last level adds reorders to a blocked format.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     try:

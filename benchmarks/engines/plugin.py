@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 import mxnet as mx
-from case import Case, Timed
+from case import Case, Timed, Unsupported
 
 import mxpool
 
-from . import stock
+from . import mxnet_networks, stock
 
 VERSION = f"mxpool {mxpool.__version__}"
 
 
-def prepare(case: Case) -> Timed:
-    mxpool.accelerate(case.interface == "script")
-    if case.interface == "script":
-        return stock.plain_script(case)
-    if case.interface == "model" and case.channels_last:
-        net = mxpool.gluon.model_zoo.get_model(case.params["model"], channels_last=True)
-        net, x = stock.initialized(net, case)
-        net.hybridize(static_alloc=True, static_shape=True)
-        return stock.network_step(case, net, x)
-    if case.interface == "model":
-        return stock.whole_model(case)
+def _network(case: Case, way: str = "imported", dtype: str = "", **settings: Any) -> Timed:
+    dtype = dtype or case.dtype
+    precision = {} if dtype == "float32" else {"dtype": dtype}
+    if way == "accelerated":
+        mxpool.accelerate(**precision)
+    elif way == "converted":
+        settings["convert"] = partial(mxpool.to_channels_last, **precision)
+    elif precision:
+        raise Unsupported
+    return mxnet_networks.prepare(case, **settings)
+
+
+def prepare(case: Case, **settings: Any) -> Timed:
+    if case.is_network:
+        return _network(case, **settings)
     params = {**case.params, "layout": case.layout}
     if case.interface == "numpy":
         x = case.data()

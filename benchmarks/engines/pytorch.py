@@ -1,4 +1,4 @@
-"""PyTorch, eager, in the same memory layout."""
+"""PyTorch. A pooling runs eagerly, in the case's memory layout."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from case import Case, Timed, Unsupported
+
+from . import pytorch_networks
 
 VERSION = f"PyTorch {torch.__version__}"
 
@@ -71,9 +73,9 @@ def _prepare(case: Case) -> Timed:
     return Timed(step)
 
 
-def prepare(case: Case) -> Timed:
-    if case.interface == "model":
-        raise Unsupported
+def prepare(case: Case, **settings: Any) -> Timed:
+    if case.is_network:
+        return pytorch_networks.prepare(case, **settings)
     try:
         return _prepare(case)
     except (RuntimeError, TypeError) as error:  # a dtype, a padding or a divisor that it lacks

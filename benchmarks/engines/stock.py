@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 from case import Case, Timed, Unsupported
+
+from . import mxnet_networks
 
 VERSION = f"MXNet {mx.__version__}"
 
@@ -71,66 +72,11 @@ def through_interface(case: Case, name: str, params: dict[str, Any]) -> Timed:
     return differentiated(case, x, lambda: operator(x, **params))
 
 
-def whole_model(case: Case) -> Timed:
-    net, x = mx.gluon.model_zoo.vision.get_model(case.params["model"]), array_of(case)
-    net.initialize()
-    net.hybridize(static_alloc=True, static_shape=True)
-    return differentiated(case, x, lambda: net(x))
-
-
-def network_step(case: Case, net: Any, x: Any) -> Timed:
-    """A prediction, or a whole training step: forward, loss, backward and an SGD update.
-
-    Each takes a NumPy array, and reads the scores or the loss back.
-    """
-    images = x.asnumpy()
-    if not case.train:
-        return Timed(lambda: net(mx.nd.array(images)).asnumpy())
-    loss, labels = mx.gluon.loss.SoftmaxCrossEntropyLoss(), mx.nd.arange(case.shape[0])
-    loss.hybridize()
-    # So slow that the weights stay as they are drawn, and clear of subnormal numbers.
-    trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-9})
-
-    def step() -> None:
-        with mx.autograd.record():
-            value = loss(net(mx.nd.array(images)), labels)
-        value.backward()
-        trainer.step(case.shape[0])
-        value.asnumpy()
-
-    return Timed(step, mx.nd.waitall)
-
-
-def initialized(net: Any, case: Case) -> tuple[Any, Any]:
-    """The network with weights that keep its activations of order 1, and an input for it."""
-    net.initialize(mx.init.MSRAPrelu("in", slope=0))
-    x = array_of(case) / 100
-    net(x[:1]).wait_to_read()
-    return net, x
-
-
-def best_channels_first(case: Case) -> Timed:
-    """The quickest way that stock has to run a network: static, and fused for inference."""
-    net = mx.gluon.model_zoo.vision.get_model(case.params["model"])
-    net, x = initialized(net, replace(case, channels_last=False))
-    if case.train:
-        net.hybridize(static_alloc=True, static_shape=True)
-    else:
-        net.optimize_for(x, backend="MKLDNN", static_alloc=True, static_shape=True)
-    return network_step(case, net, x)
-
-
-def plain_script(case: Case) -> Timed:
-    net, x = initialized(mx.gluon.model_zoo.vision.get_model(case.params["model"]), case)
-    net.hybridize()
-    return network_step(case, net, x)
-
-
-def prepare(case: Case) -> Timed:
-    if case.interface == "script":
-        return plain_script(case)
-    if case.interface == "model":
-        return best_channels_first(case) if case.channels_last else whole_model(case)
+def prepare(case: Case, **settings: Any) -> Timed:
+    if case.is_network:
+        if case.dtype != "float32":
+            raise Unsupported
+        return mxnet_networks.prepare(case, **settings)
     name, params = "Pooling", {**case.params, "layout": case.layout}
     if case.interface in ("numpy", "unpool"):
         raise Unsupported

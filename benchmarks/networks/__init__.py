@@ -1,0 +1,1 @@
+"""Whole networks, which are built once, kept on disk, and read from there by every engine."""
