@@ -136,7 +136,7 @@ def _networks(sizes: dict[str, tuple[int, int]]) -> Iterator[Case]:
     for train, (name, size), batch in itertools.product(BOTH, sizes.items(), (1, 8)):
         if train and name.startswith("psp"):  # or a step would take several seconds
             size = (96, 96)
-        if train and name.startswith(("psp", "resnest")):  # they normalize globally pooled maps
+        if train and name.startswith(("psp", "resnest", "ssd")):  # they normalize 1x1 maps
             batch = max(batch, 2)
         yield Case((batch, 3, *size), {"model": name}, train=train, interface="model")
 
