@@ -24,6 +24,8 @@ class Signature(NamedTuple):
     hidden: tuple[str, ...] = ()
     #: Of the arrays that do not have the first input's.
     dtypes: Mapping[str, str] = {}
+    #: The inputs of which only the shape is used. They may have any dtype, and their gradient is 0.
+    shape_only: tuple[str, ...] = ()
     #: The inputs that the operator updates.
     auxiliary: tuple[str, ...] = ()
     #: The inputs and outputs that the gradient reads.
@@ -75,6 +77,8 @@ class Operator(ABC, Generic[P]):
     inputs: Mapping[str, str] = {"data": "The input."}
     #: To take over only some of stock's nodes: an attribute, and the values of it that mark them.
     only_where: tuple[str, ...] = ()
+    #: The name of stock's gradient operator, unless it is ``_backward`` and then this one's.
+    stock_gradient = ""
     has_cuda_kernels = False
     #: The first input's dtypes that its CPU kernels take, if not every one.
     cpu_dtypes: tuple[str, ...] = ()

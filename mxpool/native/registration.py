@@ -13,6 +13,9 @@ from mxpool.core.operator import Operator
 
 from . import invoke, loader, planner
 
+#: The operators that stock also has in ``mx.npx``.
+_NPX_NAMES = {"Pooling": "pooling", "ROIPooling": "roi_pooling"}
+
 
 def register(operator: Operator[Any]) -> None:
     """Add the operator, or take over stock's of that name."""
@@ -28,6 +31,7 @@ def register(operator: Operator[Any]) -> None:
         operator.doc.encode(),
         _strings(*arrays, *operator.params.documented()),
         _strings(operator.only_where),
+        operator.stock_gradient.encode(),
     )
     if not operator.only_where:
         _refresh_functions(operator.name, installed if list(operator.inputs) == ["data"] else None)
@@ -72,12 +76,8 @@ def _exports(registered: str, kind: str) -> list[tuple[str, str, list[str]]]:
     if registered.startswith("_contrib_"):
         name = registered.removeprefix("_contrib_")
         return [(registered, name, [f"{kind}.contrib", f"contrib.{kind}"])]
-    extensions = [f"{kind}.numpy_extension", *["numpy_extension"] * (kind == "ndarray")]
-    return [
-        (registered, registered, [kind, f"{kind}.op"]),
-        (
-            f"_npx_{registered.lower()}",
-            registered.lower(),
-            [*extensions, *(f"{each}._op" for each in extensions)],
-        ),
-    ]
+    exports = [(registered, registered, [kind, f"{kind}.op"])]
+    if alias := _NPX_NAMES.get(registered):
+        extensions = [f"{kind}.numpy_extension", *["numpy_extension"] * (kind == "ndarray")]
+        exports.append((f"_npx_{alias}", alias, [*extensions, *(f"{e}._op" for e in extensions)]))
+    return exports

@@ -33,6 +33,7 @@ def infer_shapes(operator: Operator[Any], params: Any, known: Shapes) -> dict[st
 def infer_dtypes(signature: Signature, known: Mapping[str, str]) -> dict[str, str]:
     """Of every array, or of those with a dtype of their own while no other's is known."""
     dtypes = {name: signature.dtypes.get(name, "") for name in signature.arrays}
+    dtypes |= {name: known[name] for name in signature.shape_only if name in known}
     shared = next((known[name] for name in known if not dtypes[name]), "")
     dtypes = {name: dtype or shared for name, dtype in dtypes.items() if dtype or shared}
     for name, given in known.items():
@@ -115,14 +116,15 @@ class Use:
         return "dy" if name == self.signature.outputs[0] else f"d_{name}"
 
     def _complete(self, routine: Routine, name: str) -> None:
-        """Do for a gradient what the plan has not: clear it if there is no output, and add it."""
+        """Do for a gradient what the plan has not: clear it if it has no effect, and add it."""
         gradient, size = routine[self._gradient_of(name)], math.prod(self.shapes[name])
         dtype = DTYPES.get(self.dtypes[name])
         if not size or not dtype or routine.uses(gradient._replace(space=Space.TOTAL)):
             return
         from .elementwise import sums  # Numba is slow to import, so not before it is needed
 
-        if self._is_empty:
-            sums.clear(routine, gradient, size, dtype)
+        if self._is_empty or name in self.signature.shape_only:
+            with routine.only_for(gradient):
+                sums.clear(routine, gradient, size, dtype)
         if routine.may_add:
             sums.add_to_total(routine, gradient, size, dtype)

@@ -169,8 +169,11 @@ OpStatePtr create_state(const Operator& op, const NodeAttrs& attrs, mxnet::Conte
   const int64_t passes = imperative ? imperative_passes() : graph_passes(attrs);
   const auto plan = Request(use).with("passes", passes).about(attrs.dict).ask<Plan>();
   last_state_is_eager = plan->brief && imperative;
-  return OpStatePtr::Create<State>(
-      State{op.describe(attrs), plan, last_state_is_eager, std::move(use)});
+  State state{&op, op.describe(attrs), plan, last_state_is_eager, std::move(use)};
+  if (plan->by_stock && op.stock.stateful_on_gpu[kForwardOp]) {
+    state.stock = op.stock.create_state(state.signature->stock, context, shapes, dtypes);
+  }
+  return OpStatePtr::Create<State>(std::move(state));
 }
 
 // A gradient node depends on the node that it differentiates, which is how it gets that state.
@@ -178,7 +181,7 @@ Entries gradient(const Hooked& self, const nnvm::ObjectPtr& pointer, const Entri
   const Node& node = mirror(pointer);
   const auto signature = self.op.describe(node.attrs);
   const OpStatePtr* recorded = recorded_state(node);
-  if (recorded && !*recorded) {
+  if (recorded && (!*recorded || recorded->get_state<State>().op != &self.op)) {
     fail(self.op.name + " was recorded before `import mxpool`; record it again");
   }
   State* const state = recorded ? &recorded->get_state<State>() : nullptr;
@@ -253,8 +256,8 @@ std::string gradient_name(const std::string& name) {
   return (name[0] == '_' ? "_backward" : "_backward_") + name;
 }
 
-Operator::Stock stock_hooks(const std::string& name) {
-  nnvm::Op &forward = op_named(name), &backward = op_named(gradient_name(name));
+Operator::Stock stock_hooks(const std::string& name, const std::string& gradient) {
+  nnvm::Op &forward = op_named(name), &backward = op_named(gradient);
   Operator::Stock stock{&forward, member<Parse>(forward.attr_parser),
                         get_attribute<InferStorage>(forward, "FInferStorageType"),
                         get_attribute<Quantize>(forward, "FQuantizedOp"),
@@ -263,7 +266,10 @@ Operator::Stock stock_hooks(const std::string& name) {
     const nnvm::Op& op = order == kForwardOp ? forward : backward;
     stock.resources[order] = get_attribute<Resources>(op, "FResourceRequest");
     stock.on_gpu[order] = get_attribute<Compute<NodeAttrs, Blobs>>(op, "FCompute<gpu>");
+    stock.stateful_on_gpu[order] =
+        get_attribute<Compute<OpStatePtr, Blobs>>(op, "FStatefulCompute<gpu>");
   }
+  stock.create_state = get_attribute<CreateState>(forward, "FCreateOpState");
   return stock;
 }
 
@@ -293,12 +299,14 @@ void install_order(nnvm::Op& target, const Hooked& self) {
 
 // Takes over the operator of this name, or adds it. Both lists are null-terminated. `arguments` has
 // the name, type and description of each, and `only_where` an attribute and its values, if any.
+// `stock_gradient` is empty unless stock's gradient operator has an irregular name.
 MXPOOL_EXPORT const Operator* mxpool_install(Planner python, const char* name, const char* doc,
                                              const char* const* arguments,
-                                             const char* const* only_where) {
+                                             const char* const* only_where,
+                                             const char* stock_gradient) {
   planner = python;
   Operator& op = *new Operator{name};
-  op.stock = stock_hooks(name);
+  op.stock = stock_hooks(name, *stock_gradient ? stock_gradient : gradient_name(name));
   if (*only_where) {
     op.key = *only_where;
     while (*++only_where) op.values.push_back(*only_where);

@@ -46,7 +46,7 @@ NDArray* push(const Keywords& keywords, const NDArray& data) {
   const mxnet::TShape shape(call->shape.begin(), call->shape.end());
   auto result = std::make_unique<NDArray>(shape, context, true, call->dtype);
   const size_t outputs = call->signature.outputs.size();
-  State state{{call, &call->signature}, {call, &call->plan}, call->plan.brief};
+  State state{keywords.op, {call, &call->signature}, {call, &call->plan}, call->plan.brief};
   Work* work = new Work{*keywords.op,    std::move(state), train,
                         Arrays(1, data), Arrays(outputs),  Requests(outputs, mxnet::kNullOp)};
   work->outputs[0] = *result, work->requests[0] = mxnet::kWriteTo;

@@ -28,6 +28,9 @@ struct Operator {
     Count outputs;
     Resources resources[kOrders];
     Compute<NodeAttrs, Blobs> on_gpu[kOrders];
+    // Instead of on_gpu, for an operator that keeps a state.
+    CreateState create_state;
+    Compute<mxnet::OpStatePtr, Blobs> stateful_on_gpu[kOrders];
   } stock;
 
   bool takes(const NodeAttrs& attrs) const;
@@ -42,10 +45,12 @@ struct Hooked {
 
 // Made on the caller's thread, and handed by MXNet to the forward pass and to its gradients.
 struct State {
+  const Operator* op;  // first, to tell it from the state that stock's operator left on a tape
   std::shared_ptr<const Signature> signature;
   std::shared_ptr<const Plan> plan;
   bool eager;                                // whether its passes may run on the caller's thread
   std::optional<Request> use;                // the plan's request, before its passes
+  mxnet::OpStatePtr stock;                   // if stock's GPU code runs, and keeps a state
   std::shared_ptr<const Plan> second_order;  // planned when a backward pass is recorded
   // Of the last forward pass. Its hidden outputs are in that format.
   Pass pass = kInfer;

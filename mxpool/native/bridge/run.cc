@@ -223,8 +223,10 @@ struct GpuMemory {
 void run_stock(const Hooked& self, const Signature& node, const mxnet::OpContext& context,
                const Blobs& inputs, const Requests& requests, const Blobs& outputs) {
   const auto& run = self.op.stock.on_gpu[self.order];
-  if (!run)
-    fail(self.op.name + ": second-order gradients on a GPU need CuPy; install mxpool[cu112]");
+  if (!run) {
+    fail(self.op.name + ": stock's GPU code has no second-order gradient; mxpool's kernels for " +
+         "pooling do, and need CuPy, from mxpool[cu112]");
+  }
   const size_t count = self.op.stock.outputs ? self.op.stock.outputs(node.stock) : 1;
   if (self.order == kForwardOp) {
     return run(node.stock, context, inputs, Requests(count, requests[0]), Blobs(count, outputs[0]));
@@ -270,6 +272,9 @@ void run_on_gpu(const Hooked& self, State& state, const mxnet::OpContext& contex
   check_arity(self, *state.signature, inputs.size(), outputs.size());
   const auto is_empty = [](const mxnet::TBlob& blob) { return blob.Size() == 0; };
   if (wants_nothing(requests) || std::all_of(outputs.begin(), outputs.end(), is_empty)) return;
+  if (const auto& run = self.op.stock.stateful_on_gpu[self.order]; run && state.stock) {
+    return run(state.stock, context, inputs, requests, outputs);
+  }
   if (state.plan->by_stock) {
     return run_stock(self, *state.signature, context, inputs, requests, outputs);
   }
