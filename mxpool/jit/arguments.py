@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from mxpool.core.launch import ARRAYS, WORD
 
@@ -55,6 +56,11 @@ def pack(header: Header, fields: Any, tables: Mapping[str, np.ndarray]) -> bytes
 
 def start_of(call: Value) -> Value:
     return word(call, WORD["arguments"], I8.as_pointer())
+
+
+def table_of(call: Value, offset: Value, element: ir.Type = I64) -> Value:
+    """Given the field that is named after it."""
+    return memory.address(memory.advanced(start_of(call), offset), element)
 
 
 def header_of(call: Value) -> Header:

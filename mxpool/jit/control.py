@@ -50,7 +50,7 @@ def either(
 
 
 @contextmanager
-def counting(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+def counting(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
     """``for index in range(start, stop, step):``"""
     bounds = (x.only if isinstance(x, Value) else I64(x) for x in (start, stop, step))
     with cgutils.for_range_slice(builder(), *bounds) as (index, _):
@@ -61,12 +61,12 @@ class Variable:
     """A value that a loop or a branch changes."""
 
     def __init__(self, start: Value) -> None:
-        self._address = cgutils.alloca_once_value(builder(), start.only)
+        self._address = each(lambda x: cgutils.alloca_once_value(builder(), x), start)
 
     @property
     def value(self) -> Value:
-        return Value(builder().load(self._address))
+        return each(builder().load, self._address)
 
     @value.setter
     def value(self, new: Value) -> None:
-        builder().store(new.only, self._address)
+        each(builder().store, new, self._address)

@@ -30,6 +30,10 @@ def address(base: Value, element: ir.Type, *offsets: Operand) -> Value:
     return pointer
 
 
+def advanced(pointer: Value, *offsets: Operand) -> Value:
+    return address(pointer, pointer.type.pointee, *offsets)
+
+
 def given(array: Value) -> Value:
     """Whether an optional array is there."""
     return array.cast("ptrtoint", I64) > 0

@@ -74,11 +74,11 @@ class Cell:
     def store(self, array: Value, value: Value) -> None:
         self._store(array, self.row, value, self.dtype.name)
 
-    def get(self, table: Value, row: int = 0) -> Value:
+    def get(self, table: Value, row: Operand = 0) -> Value:
         """From a float32 table with a column per channel."""
         return self._load(table, row, "float32")
 
-    def put(self, table: Value, value: Value, row: int = 0) -> None:
+    def put(self, table: Value, value: Value, row: Operand = 0) -> None:
         self._store(table, row, value, "float32")
 
     def add_to(self, sums: Value, *terms: Value) -> None:

@@ -27,7 +27,7 @@ def _clear(cell: Cell, array: Value) -> None:
     cell.store(array, v.constant(0, F32))
 
 
-def _flat(size: int, dtype: DType) -> Matrix:
+def flat(size: int, dtype: DType) -> Matrix:
     """Any matrix of `size` elements will do; short rows give the threads tasks to share."""
     width = math.gcd(size, 256) if size % 16 == 0 else size
     return Matrix(size // width, width, dtype)
@@ -37,7 +37,7 @@ def add_to_total(routine: Routine, output: Array, size: int, dtype: DType) -> No
     """Honour ``grad_req='add'`` for an output that the steps so far overwrite."""
     with routine.only_if(When.ADDED, output):
         total = output._replace(space=Space.TOTAL)
-        routine.run(_flat(size, dtype).per_element(_accumulate), output, total)
+        routine.run(flat(size, dtype).per_element(_accumulate), output, total)
 
 
 def sum_rows(routine: Routine, matrix: Matrix, x: Array, total: Array) -> None:
@@ -47,4 +47,4 @@ def sum_rows(routine: Routine, matrix: Matrix, x: Array, total: Array) -> None:
 
 
 def clear(routine: Routine, output: Array, size: int, dtype: DType) -> None:
-    routine.run(_flat(size, dtype).per_element(_clear), output)
+    routine.run(flat(size, dtype).per_element(_clear), output)

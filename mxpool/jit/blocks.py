@@ -1,0 +1,110 @@
+"""Register blocks, for staged code: vectors side by side, and transposed tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from . import memory
+from . import vector as v
+from .control import Variable, counting, either, when
+from .isa import lanes, target
+from .vector import Operand, Value
+
+
+def lanes_of(element: ir.Type) -> int:
+    return lanes(v.bits(element) // 8)
+
+
+class Block(NamedTuple):
+    """`vectors` whole vectors from element `start` on, or the first `used` lanes of one."""
+
+    start: Value
+    lanes: int
+    vectors: int = 1
+    used: Value | None = None
+
+    def filled(self, number: float, element: ir.Type) -> Variable:
+        return Variable(v.joined([v.constant(number, element, self.lanes)] * self.vectors))
+
+    def positions(self, element: ir.Type) -> Value:
+        """The index of each lane's element."""
+        first = v.iota(element, self.lanes) + self.start
+        return v.joined([first + index * self.lanes for index in range(self.vectors)])
+
+    def load(self, row: Value) -> Value:
+        if self.used is None:
+            return memory.load(self._places(row), self.lanes)
+        return memory.load_lanes(self._places(row), self.lanes, self.used)
+
+    def store(self, row: Value, value: Value) -> None:
+        if self.used is None:
+            memory.store(self._places(row), value)
+        else:
+            memory.store_lanes(self._places(row), value, self.used)
+
+    def _places(self, row: Value) -> Value:
+        offsets = range(0, self.vectors * self.lanes, self.lanes)
+        return v.joined([memory.advanced(row, self.start, offset) for offset in offsets])
+
+
+def for_each_block(length: Value, element: ir.Type, body: Callable[[Block], None]) -> None:
+    """Covers `length` elements with whole blocks, and what is left with single vectors."""
+    width, vectors = lanes_of(element), target().unroll
+    whole = length - length % (width * vectors)
+    with counting(0, whole, width * vectors) as start:
+        body(Block(start, width, vectors))
+    with counting(whole, length, width) as start:
+        body(Block(start, width, used=v.minimum(length - start, width)))
+
+
+class Lines(NamedTuple):
+    """A matrix whose rows lie `step` elements apart."""
+
+    start: Value
+    step: Operand
+
+    def at(self, row: Operand, column: Operand = 0) -> Value:
+        return memory.advanced(self.start, self.step * row, column)
+
+
+def transpose(result: Lines, source: Lines, rows: Value, columns: Value) -> None:
+    """``result[column, row] = source[row, column]``, in tiles with a vector for each line."""
+    side = lanes_of(source.start.type.pointee)
+    with counting(0, rows, side) as row, counting(0, columns, side) as column:
+        tiles = (
+            Lines(result.at(column, row), result.step),
+            Lines(source.at(row, column), source.step),
+        )
+        _transpose_tile(*tiles, v.minimum(rows - row, side), v.minimum(columns - column, side))
+
+
+def _transpose_tile(result: Lines, source: Lines, rows: Value, columns: Value) -> None:
+    side = lanes_of(source.start.type.pointee)
+
+    def whole() -> None:
+        lines = [memory.load(source.at(row), side) for row in range(side)]
+        for column, line in enumerate(_transposed(lines)):
+            memory.store(result.at(column), line)
+
+    def ragged() -> None:
+        places = (source.at(v.minimum(rows - 1, row)) for row in range(side))  # repeats the last
+        lines = [memory.load_lanes(place, side, columns) for place in places]
+        for column, line in enumerate(_transposed(lines)):
+            with when(columns > column):
+                memory.store_lanes(result.at(column), line, rows)
+
+    either((rows == side) & (columns == side), whole, ragged)
+
+
+def _transposed(lines: list[Value]) -> list[Value]:
+    """Each round of interleaving moves one bit of an index from the line to the lane."""
+    half = len(lines) // 2
+    low = [lane + side for lane in range(half) for side in (0, len(lines))]
+    orders = (low, [lane + half for lane in low])
+    for _ in range(half.bit_length()):
+        pairs = zip(lines[:half], lines[half:], strict=True)
+        lines = [a.shuffle(order, b) for a, b in pairs for order in orders]
+    return lines
