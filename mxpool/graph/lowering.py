@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Layout
 from mxpool.core.parameters import visible
@@ -17,12 +19,18 @@ def _moved(ref: Ref, name: str, rank: int, last: bool) -> Ref:
     return apply("transpose", name, ref, axes=moving_channels(Layout(rank, not last), last))
 
 
+def _params(node: Node) -> Any:
+    assert node.operator
+    return node.operator.params.parse(visible(node.attrs))
+
+
 def _in_layout(node: Node, inputs: list[Ref], layout: Layout) -> Node:
     """The node in stock's terms, in which `layout` is that of every input with spatial axes."""
     assert node.operator
     attributes, arranged = node.operator.fallback_layouts, list(inputs)
-    for slot, name in enumerate(node.operator.inputs):
-        if name in attributes and node.is_channels_last(name) != layout.channels_last:
+    for slot, name in enumerate(node.operator.signature(_params(node)).inputs):
+        role = "data" if name.startswith("arg") else name  # a list's are arg0, arg1, ...
+        if role in attributes and node.is_channels_last(role) != layout.channels_last:
             moved = f"{node.name}_{name}_transposed"
             arranged[slot] = _moved(inputs[slot], moved, layout.rank, layout.channels_last)
     return node.replace(arranged, None, **dict.fromkeys(attributes.values()) | {"layout": layout})
@@ -31,7 +39,7 @@ def _in_layout(node: Node, inputs: list[Ref], layout: Layout) -> Node:
 def _stock_gpu_takes(node: Node, dtype: str) -> bool:
     assert node.operator
     try:
-        node.operator.check_stock_gpu(node.operator.params.parse(visible(node.attrs)), dtype)
+        node.operator.check_stock_gpu(_params(node), dtype)
     except OperatorError:
         return False
     return True

@@ -11,9 +11,12 @@ from .convolution.operators import Convolution, Deconvolution, FusedConvolution
 from .movement.operators import ConcatChannels, MoveChannels
 from .norm.operators import FusedBatchNorm
 from .pooling.operators import AdaptiveAvgPooling2D, MaxUnpool, Pooling
+from .regions.operators import PSROIPooling, ROIAlign, ROIPooling
+from .resize.operators import BilinearResize2D, UpSampling
 
 _ALL: tuple[Operator[Any], ...] = (
     *(Pooling(), AdaptiveAvgPooling2D(), MaxUnpool()),
+    *(ROIPooling(), ROIAlign(), PSROIPooling(), BilinearResize2D(), UpSampling()),
     *(Convolution(), Deconvolution(), FusedConvolution(), FusedBatchNorm()),
     *(ConcatChannels(), MoveChannels()),
 )

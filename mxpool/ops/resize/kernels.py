@@ -1,0 +1,218 @@
+"""``result[image, y, x] = sum(row.weight * column.weight * source[image, row, column])``
+
+The sum is over the taps of row `y` and of column `x`. The gradient is the same kernel on the
+transposed taps, so each element is written once, in an order that no thread count changes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from mxpool.core.dtypes import DType
+from mxpool.core.launch import Launch
+from mxpool.core.layout import ceil_div
+from mxpool.jit import memory, team
+from mxpool.jit import vector as v
+from mxpool.jit.arguments import table_of, unpack
+from mxpool.jit.blocks import Block, Lines, for_each_block, lanes_of
+from mxpool.jit.compiler import native
+from mxpool.jit.control import Variable, counting, either
+from mxpool.jit.isa import lanes, target
+from mxpool.jit.staging import Static, staged
+from mxpool.jit.team import Kernel
+from mxpool.jit.vector import Value
+
+from .taps import Span, WeightedTaps, weighted_sum
+
+
+class Steps(NamedTuple):
+    """In elements, between the neighbours in an array ``(image, row, column, channel)``."""
+
+    image: int
+    row: int
+    column: int
+
+
+class _Arguments(NamedTuple):
+    images: Any
+    height: Any  # of the result
+    width: Any
+    channels: Any
+    source_image: Any
+    source_row: Any
+    result_image: Any
+    result_row: Any
+    result_column: Any
+    add: Any  # to the result, instead of overwriting it
+    # A task is a band of rows, of some images or of some channels.
+    bands: Any
+    task_rows: Any
+    task_channels: Any = 0
+    # Tables
+    rows: Any = 0
+    columns: Any = 0
+    terms: Any = 0
+    picks: Any = 0
+    weights: Any = 0
+
+
+@dataclass(frozen=True)
+class _KernelKey(Static):
+    dtype: str
+    along_rows: bool = False
+    has_factors: bool = False
+
+
+def _store(args: _Arguments, block: Block, place: Value, value: Value) -> None:
+    block.store(place, either(args.add == 0, lambda: value, lambda: value + block.load(place)))
+
+
+def _across_channels(key: _KernelKey, call: Value, image: Value, rows: list[Value]) -> None:
+    """Lanes are channels. `image` counts runs of channels too."""
+    (args, arrays), real = unpack(_Arguments, call), memory.ELEMENTS[key.dtype]
+    runs = (args.channels + args.task_channels - 1) // args.task_channels
+    image, channel = image // runs, image % runs * args.task_channels
+    channels = v.minimum(args.channels - channel, args.task_channels)
+    source = Lines(memory.address(arrays[0], real, image * args.source_image, channel), 1)
+    result = memory.address(arrays[1], real, image * args.result_image, channel)
+    factors = memory.address(arrays[2], real, channel) if key.has_factors else None
+    with counting(*rows) as y:
+        row = Span.of(table_of(call, args.rows), y)
+        with counting(0, args.width) as x:
+            column = Span.of(table_of(call, args.columns), x)
+            place = memory.advanced(result, y * args.result_row, x * args.result_column)
+            for_each_block(
+                channels,
+                real,
+                lambda b: _store(args, b, place, weighted_sum(b, source, row, column, factors)),
+            )
+
+
+def _along_rows(key: _KernelKey, call: Value, task_images: Value, rows: list[Value]) -> None:
+    """Lanes are neighbouring results, and a register block lies in as many images."""
+    (args, arrays), real = unpack(_Arguments, call), memory.ELEMENTS[key.dtype]
+    width, unroll = lanes_of(real), target().unroll
+    picks = table_of(call, args.picks, ir.IntType(v.bits(real)))
+    weights = table_of(call, args.weights, real)
+
+    def vector_of(sources: Value, row: Span, chunk: Value) -> Value:
+        zeros = v.joined([v.constant(0, real, width)] * len(sources.registers))
+        total = Variable(zeros)
+        with Span.of(table_of(call, args.columns), chunk).taps() as window:
+            inside = v.minimum(args.source_row - window.offset, width)
+            block, mixed = Block(window.offset, width, used=inside), Variable(zeros)
+            with row.taps() as tap:
+                line = block.load(memory.advanced(sources, tap.offset))
+                mixed.value = v.math("fmuladd", line, tap.weight(real), mixed.value)
+            terms = Span.of(table_of(call, args.terms), window.second_offset)
+            with counting(terms.start, terms.stop, width) as term:
+                pick, weight = (
+                    memory.load(memory.advanced(x, term), width) for x in (picks, weights)
+                )
+                added = v.math("fmuladd", v.permute(pick, mixed.value), weight, total.value)
+                total.value = v.where(pick >= 0, added, total.value)
+        return total.value
+
+    def band(first: Value, count: int) -> None:
+        images = v.joined([first + index for index in range(count)])
+        sources = memory.address(arrays[0], real, images * args.source_image)
+        results = memory.address(arrays[1], real, images * args.result_image)
+        with counting(*rows) as y:
+            row = Span.of(table_of(call, args.rows), y)
+            with counting(0, args.width, width) as x:
+                block = Block(x, width, used=v.minimum(args.width - x, width))
+                place = memory.advanced(results, y * args.result_row)
+                _store(args, block, place, vector_of(sources, row, x // width))
+
+    def one_by_one() -> None:
+        with counting(first, args.images) as image:
+            band(image, 1)
+
+    first = task_images * unroll
+    either(first + unroll <= args.images, lambda: band(first, unroll), one_by_one)
+
+
+@staged
+def _run(key: _KernelKey, call: Value, task: Value) -> None:
+    args, _ = unpack(_Arguments, call)
+    top = task % args.bands * args.task_rows
+    rows = [top, v.minimum(top + args.task_rows, args.height)]
+    (_along_rows if key.along_rows else _across_channels)(key, call, task // args.bands, rows)
+
+
+def resize(key: _KernelKey) -> Kernel:
+    def kernel(call: Any, task: int) -> None:
+        _run(key, call, task)
+
+    return kernel
+
+
+def _permute_tables(taps: WeightedTaps, dtype: DType) -> dict[str, np.ndarray]:
+    """A *chunk* is a vector of results, and a *window* a vector of the sources that it taps.
+
+    A *term* is one permute of a window: each lane picks one of its taps there, or -1 for none.
+    """
+    width, order = lanes(dtype.itemsize), np.lexsort((taps.source, taps.target))
+    (chunk, lane), source = np.divmod(taps.target[order], width), taps.source[order]
+    chunks = ceil_div(taps.targets, width)
+    least = np.full(chunks, taps.sources)
+    np.minimum.at(least, chunk, source)
+    pick = (source - least[chunk]) % width
+    keys, window = np.unique(chunk * taps.sources + source - pick, return_inverse=True)
+    # A lane's taps in one window are consecutive, and each needs a term of its own.
+    number = np.arange(len(order))
+    is_first = np.diff(window * width + lane, prepend=-1) != 0
+    rank = number - np.maximum.accumulate(number * is_first)
+    counts = np.zeros(len(keys) + 1, np.int64)
+    np.maximum.at(counts, window + 1, rank + 1)
+    terms = counts.cumsum() * width
+    picks = np.full(terms[-1], -1, f"i{dtype.itemsize}")
+    weights = np.zeros(terms[-1], dtype.name)
+    places = terms[window] + rank * width + lane
+    picks[places], weights[places] = pick, taps.weight[order]
+    windows = WeightedTaps(*np.divmod(keys, taps.sources), np.arange(len(keys)), chunks, 0)
+    columns = windows.table(1, "int64")
+    return {"columns": columns, "terms": terms, "picks": picks, "weights": weights}
+
+
+def launch(
+    dtype: DType,
+    images: int,
+    channels: int,
+    taps: tuple[WeightedTaps, WeightedTaps],
+    steps: tuple[Steps, Steps],
+    add: bool = False,
+) -> Launch:
+    """Of the source and the result, with these `steps`, given the `taps` of rows and columns.
+
+    Taps with integer weights have offsets there, into a third array of weights for each channel.
+    """
+    (rows, columns), (source, result) = taps, steps
+    width, has_factors = lanes(dtype.itemsize), rows.weight.dtype.kind == "i"
+    is_packed = source.column == result.column == channels
+    along_rows = is_packed and channels <= width // 2 and not has_factors
+    weights = "int64" if has_factors else dtype.name
+    tables = {"rows": rows.table(source.row, weights)}
+    pixels = rows.targets * columns.targets
+    elements = images * channels * max(pixels, len(rows.target) * len(columns.target) // 4)
+    microseconds = 2 * elements * dtype.itemsize / team.BYTES_PER_US
+    wanted = team.tasks_for(microseconds)
+    if along_rows:
+        columns, task_channels = columns.interleaved(channels), 0
+        tables |= _permute_tables(columns, dtype)
+        parts = ceil_div(images, target().unroll)
+    else:
+        tables["columns"] = columns.table(source.column, weights)
+        runs = ceil_div(min(wanted, team.CORES), images * rows.targets)
+        task_channels = v.round_up(ceil_div(channels, runs), width * target().unroll)
+        parts = images * ceil_div(channels, task_channels)
+    task_rows = ceil_div(rows.targets, ceil_div(wanted, parts))
+    bands = ceil_div(rows.targets, task_rows)
+    shape = images, rows.targets, columns.targets, channels
+    args = _Arguments(*shape, *source[:2], *result, add, bands, task_rows, task_channels)
+    kernel = native(resize, _KernelKey(dtype.name, along_rows, has_factors))
+    return team.launch(kernel, parts * bands, microseconds, args, **tables)
