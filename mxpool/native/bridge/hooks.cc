@@ -330,7 +330,9 @@ MXPOOL_EXPORT const Operator* mxpool_install(Planner python, const char* name, c
   set_attribute(forward, "FCreateOpState", hook(create_state, op));
   if (!op.key.empty()) {
     member<Parse>(op_named(name).attr_parser) = member<Parse>(forward.attr_parser);
-    set_attribute(op_named(name), "FInferStorageType", hook(refuse_leftover, op));
+    if (op.stock.infer_storage) {
+      set_attribute(op_named(name), "FInferStorageType", hook(refuse_leftover, op));
+    }
   } else if (op.stock.quantize) {
     set_attribute(forward, "FQuantizedOp", hook(quantize, op));
   }
