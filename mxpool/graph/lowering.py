@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from mxpool.core.channels_last import ChannelsLastForm
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Layout
 from mxpool.core.parameters import visible
@@ -33,7 +34,8 @@ def _in_layout(node: Node, inputs: list[Ref], layout: Layout) -> Node:
         if role in attributes and node.is_channels_last(role) != layout.channels_last:
             moved = f"{node.name}_{name}_transposed"
             arranged[slot] = _moved(inputs[slot], moved, layout.rank, layout.channels_last)
-    return node.replace(arranged, None, **dict.fromkeys(attributes.values()) | {"layout": layout})
+    declared = {"layout": None if isinstance(node.operator, ChannelsLastForm) else layout}
+    return node.replace(arranged, None, **dict.fromkeys(attributes.values()) | declared)
 
 
 def _stock_gpu_takes(node: Node, dtype: str) -> bool:

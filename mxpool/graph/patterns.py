@@ -11,14 +11,12 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from mxpool.core import parsing
-from mxpool.core.layout import Layout
 from mxpool.ops.convolution.operators import Convolution, FusedConvolution
 from mxpool.ops.movement.operators import ConcatChannels, MoveChannels
 from mxpool.ops.norm.operators import FusedBatchNorm
 
 from .context import TensorType
 from .ir import Node
-from .layout.axes import moving_channels
 
 
 class Candidate(NamedTuple):
@@ -69,16 +67,10 @@ def _joins_channels(c: Candidate) -> bool:
     return c.is_last_axis("dim") and c.output.dtype in FusedConvolution.cpu_dtypes
 
 
-def _move(to: str) -> Pattern:
-    orders = {moving_channels(Layout(rank, to == "first"), to == "last") for rank in (1, 2, 3)}
-    return Pattern(
-        "move",
-        ("transpose",),
-        # Only stock's transpose infers its input's rank and dtype from its output's.
-        lambda c: c.anchored and c.node.integers("axes") in orders,
-        starts=MoveChannels.name,
-        sets={"to": to},
-    )
+def _is_plain_transpose(c: Candidate) -> bool:
+    """Only stock's transpose infers its input's rank and dtype from its output's."""
+    axes = c.node.integers("axes")
+    return c.anchored and len(axes) >= 3 and sorted(axes) == list(range(len(axes)))
 
 
 def _activation(
@@ -124,6 +116,5 @@ PATTERNS = (
     Pattern(
         "concat", ("Concat",), _joins_channels, starts=ConcatChannels.name, keeps=("num_args",)
     ),
-    _move("first"),
-    _move("last"),
+    Pattern("move", ("transpose",), _is_plain_transpose, starts=MoveChannels.name, keeps=("axes",)),
 )

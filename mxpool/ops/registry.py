@@ -8,7 +8,8 @@ from typing import Any
 from mxpool.core.operator import Operator
 
 from .convolution.operators import Convolution, Deconvolution, FusedConvolution
-from .movement.operators import ConcatChannels, MoveChannels
+from .movement.borders import Crop, Pad
+from .movement.operators import ConcatChannels, DepthToSpace, MoveChannels, SpaceToDepth
 from .norm.operators import FusedBatchNorm
 from .pooling.operators import AdaptiveAvgPooling2D, MaxUnpool, Pooling
 from .regions.operators import PSROIPooling, ROIAlign, ROIPooling
@@ -19,6 +20,7 @@ _ALL: tuple[Operator[Any], ...] = (
     *(ROIPooling(), ROIAlign(), PSROIPooling(), BilinearResize2D(), UpSampling()),
     *(Convolution(), Deconvolution(), FusedConvolution(), FusedBatchNorm()),
     *(ConcatChannels(), MoveChannels()),
+    *(Pad(), Crop(), DepthToSpace(), SpaceToDepth()),
 )
 OPERATORS = {operator.name: operator for operator in _ALL}
 

@@ -1,1 +1,1 @@
-"""Operators that only move elements: concatenation and transposition."""
+"""Operators that only move elements: concatenation, transposition, padding and cropping."""

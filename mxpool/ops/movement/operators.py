@@ -1,14 +1,15 @@
-"""`contrib.ConcatChannels` and `contrib.MoveChannels`."""
+"""`contrib.ConcatChannels`, `contrib.MoveChannels`, and channels-last blocks of pixels."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mxpool.core.channels_last import ChannelsLastForm, ChannelsLastParams
 from mxpool.core.dtypes import itemsize_of
 from mxpool.core.errors import OperatorError
-from mxpool.core.layout import UNKNOWN, filled_in
+from mxpool.core.layout import UNKNOWN, Shape, filled_in
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
-from mxpool.core.parameters import Parameters, count, one_of
+from mxpool.core.parameters import Parameters, count, one_of, sizes
 
 
 @dataclass(frozen=True)
@@ -56,34 +57,87 @@ class ConcatChannels(Operator[ConcatParams]):
 @dataclass(frozen=True)
 class MoveParams(Parameters):
     to: str | None = one_of(("first", "last"), "Where the channels go.")
+    axes: tuple[int, ...] = sizes("Instead, any order of the axes, as in transpose.")
 
     def checked(self) -> MoveParams:
-        if self.to is None:
-            raise self.refuse("to", "must be first or last")
+        if (self.to is None) == (not self.axes):
+            raise self.refuse("to", "must be first or last, or else axes must be given")
+        if sorted(self.axes) != list(range(len(self.axes))):
+            raise self.refuse("axes", "must name each axis once, counting from 0")
         return self
 
-    @property
-    def cut(self) -> int:
-        """The axes from 1 up to this one change places with the rest."""
-        return 2 if self.to == "last" else -1
+    def order(self, shape: Shape) -> tuple[int, ...]:
+        if len(shape) < 3 or len(self.axes) not in (0, len(shape)):
+            wanted = max(len(self.axes), 3) if self.axes else "at least 3"
+            raise OperatorError(f"data has shape {shape}, but must have {wanted} axes")
+        others, cut = range(1, len(shape)), 1 if self.to == "last" else -1
+        return self.axes or (0, *others[cut:], *others[:cut])
 
 
 class MoveChannels(Operator[MoveParams]):
     name = "_contrib_MoveChannels"
-    doc = "Transposes between channels-first and channels-last (mxpool)."
+    doc = "Transposes between channels-first and channels-last, or in any other way (mxpool)."
     params = MoveParams
 
     def signature(self, params: MoveParams) -> Signature:
         return Signature(no_second_order="")
 
     def shapes(self, params: MoveParams, known: Shapes) -> Shapes:
-        if len(shape := known["data"]) < 3:
-            raise OperatorError(f"data has shape {shape}, but must have at least 3 axes")
-        cut, back = params.cut, 1 - params.cut
-        moved = filled_in((shape[0], *shape[cut:], *shape[1:cut]), known.get("output"))
-        return {"output": moved, "data": (moved[0], *moved[back:], *moved[1:back])}
+        order = params.order(shape := known["data"])
+        moved = filled_in(tuple(shape[axis] for axis in order), known.get("output"))
+        return {"output": moved, "data": tuple(moved[order.index(n)] for n in range(len(order)))}
 
     def plan(self, params: MoveParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
         from .plans import TransposePlan
 
-        return TransposePlan(shapes["data"], params.cut, itemsize_of(dtype))
+        return TransposePlan(shapes["data"], params.order(shapes["data"]), itemsize_of(dtype))
+
+
+@dataclass(frozen=True)
+class BlockParams(ChannelsLastParams):
+    block_size: int = count(0, "The height and width of a block of pixels.")
+
+    def checked(self) -> BlockParams:
+        if self.block_size < 1:
+            raise self.refuse("block_size", "must be at least 1")
+        if str(self.layout) != "NHWC":
+            raise self.refuse("layout", "must be NHWC")
+        return self
+
+
+class DepthToSpace(ChannelsLastForm[BlockParams]):
+    """Each pixel's channels hold a block of pixels, row by row."""
+
+    name = "depth_to_space"
+    params = BlockParams
+    #: The array that has the many channels.
+    deep = "data"
+
+    def signature(self, params: BlockParams) -> Signature:
+        return Signature(no_second_order="")
+
+    def shapes(self, params: BlockParams, known: Shapes) -> Shapes:
+        params.data_layout(shape := known["data"])
+        block = params.block_size
+        widening, deepening = (1, block, block, 1), (1, 1, 1, block**2)
+        ups, downs = (widening, deepening) if self.deep == "data" else (deepening, widening)
+        if any(n != UNKNOWN and n % down for n, down in zip(shape, downs, strict=True)):
+            raise OperatorError(
+                f"data has shape {shape}, but with block_size={block} its lengths must be "
+                f"multiples of {downs}"
+            )
+        axes = zip(shape, ups, downs, strict=True)
+        return {"output": tuple(n if n == UNKNOWN else n * up // down for n, up, down in axes)}
+
+    def plan(self, params: BlockParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+        from .plans import TransposePlan
+
+        (batch, height, width, depth), block = shapes[self.deep], params.block_size
+        middle = (width, block) if self.deep == "data" else (block, width)
+        view = (batch * height, *middle, depth // block)
+        return TransposePlan(view, (0, 2, 1, 3), itemsize_of(dtype))
+
+
+class SpaceToDepth(DepthToSpace):
+    name = "space_to_depth"
+    deep = "output"

@@ -1,15 +1,20 @@
-"""The routines of a concatenation and of a transpose."""
+"""The routines of the operators that move elements."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan, Shapes
-from mxpool.core.routine import Pass, Routine
+from mxpool.core.routine import NOTHING, Pass, Routine
 
-from .kernels import copy_rows, transpose
+from .remap import NOWHERE, Remap
+from .rows import copy_rows
+from .transpose import transpose
 
 
 class ConcatPlan(Plan):
@@ -34,17 +39,35 @@ class ConcatPlan(Plan):
 
 
 class TransposePlan(Plan):
-    """Each sample is a matrix, whose rows are the axes from 1 up to `cut`."""
+    """Of the data seen in any `shape` of its size."""
 
-    def __init__(self, shape: Shape, cut: int, itemsize: int) -> None:
-        self._batch, self._itemsize = shape[0], itemsize
-        self._rows, self._columns = math.prod(shape[1:cut]), math.prod(shape[cut:])
+    def __init__(self, shape: Shape, order: Sequence[int], itemsize: int) -> None:
+        self._shape, self._order, self._itemsize = shape, order, itemsize
 
     def forward(self, routine: Routine) -> None:
-        launch = transpose(self._batch, self._rows, self._columns, self._itemsize)
+        launch = transpose(self._shape, self._order, self._itemsize)
         source, target = ("d_data", "dy") if routine.pass_ is Pass.TANGENT else ("data", "output")
         routine.run(launch, routine[source], routine[target])
 
     def backward(self, routine: Routine) -> None:
-        launch = transpose(self._batch, self._columns, self._rows, self._itemsize)
-        routine.run(launch, routine["dy"], routine["d_data"])
+        moved = [self._shape[axis] for axis in self._order]
+        back = [self._order.index(axis) for axis in range(len(moved))]
+        routine.run(transpose(moved, back, self._itemsize), routine["dy"], routine["d_data"])
+
+
+class RemapPlan(Plan):
+    """A second input, of the shape `like`, only gives a size."""
+
+    def __init__(self, remap: Remap, data: str, like: Shape | None = None) -> None:
+        self._remap, self._data, self._like = remap, data, like
+
+    def forward(self, routine: Routine) -> None:
+        routine.run(self._remap.forward(), routine[self._data], routine["output"])
+
+    def backward(self, routine: Routine) -> None:
+        routine.run(self._remap.backward(), routine["dy"], routine[f"d_{self._data}"])
+        if self._like and math.prod(self._like):
+            nothing = [np.full(length, NOWHERE) for length in self._like[1:-1]]
+            with routine.only_for(gradient := routine["d_arg1"]):
+                zeros = Remap(self._like, nothing, self._remap.dtype).forward()
+                routine.run(zeros, NOTHING, gradient)

@@ -102,3 +102,25 @@ def assert_same_symbol(original, converted, shapes, images=("data",), spatial=No
     floor = max(np.abs(gradient).max() for gradient in expected_gradients.values())
     for name, wanted in moved_inputs(expected_gradients).items():
         assert_near(gradients[name], wanted, floor=floor)
+
+
+def assert_channels_last_form(function, shapes, **params):
+    """With `layout` it gives stock's result and gradients, which it writes or adds as asked."""
+    values = [noise(shape, seed) for seed, shape in enumerate(shapes)]
+
+    def run(move, grad_req, **more):
+        arrays = [mx.nd.array(move(x) if x.ndim > 1 else x) for x in values]
+        for array in arrays:
+            array.attach_grad(grad_req)
+            array.grad[:] = 1
+        with mx.autograd.record():
+            y = function(*arrays, **params, **more)
+        y.backward(mx.nd.array(move(noise(y.shape if move is np.asarray else shape))))
+        return [y.asnumpy(), *(array.grad.asnumpy() - (grad_req == "add") for array in arrays)]
+
+    expected = run(np.asarray, "write")
+    shape = expected[0].shape
+    for grad_req in ("write", "add"):
+        found = run(last, grad_req, layout=f"N{'DHW'[2 - len(shape) :]}C")
+        for actual, wanted in zip(found, expected, strict=True):
+            assert_near(actual, last(wanted) if wanted.ndim > 1 else wanted, floor=1)
