@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import mxnet as mx
 
-from . import acceleration, fusion, lowering, mismatches
+from . import acceleration, fusion, lowering, mismatches, substitutions
 from .context import Context
 from .ir import Graph, Node, Ref
 
@@ -35,6 +35,7 @@ def _declare_passes(graph: Graph, context: Context) -> Graph:
 
 PASSES = (
     GraphPass(mismatches.restore_flat_labels, mismatches.transposes_labels),
+    GraphPass(substitutions.substitute, substitutions.may_substitute),
     GraphPass(lowering.fall_back, lowering.may_fall_back),
     GraphPass(lowering.unfold_batch_norms, lowering.folds_batch),
     GraphPass(fusion.fuse, fusion.may_fuse),

@@ -13,9 +13,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from mxpool.core.layout import Layout
+from mxpool.core.layout import LAYOUTS, Layout
 
 Order = tuple[int, ...]
+
+#: The most axes that stock can transpose, and the most that it can always broadcast or reduce.
+MOST_TRANSPOSED, MOST_BROADCAST = 6, 5
 
 
 def of_layout(layout: Layout) -> str:
@@ -34,6 +37,14 @@ def layout_of(axes: str) -> Layout | None:
     return None
 
 
+def with_channels_at(axis: int, rank: int) -> str:
+    """Those of an image of this rank with its channels there, if a layout has them there."""
+    for layout in LAYOUTS.values():
+        if layout.rank + 2 == rank and layout.channel_axis == axis % rank:
+            return of_layout(layout)
+    return ""
+
+
 def is_spatial(axes: str) -> bool:
     return "S" in axes.upper()
 
@@ -44,6 +55,13 @@ def moving_channels(layout: Layout, last: bool) -> Order:
         return ()
     spatial, channel = layout.spatial_axes, layout.channel_axis
     return (0, *spatial, channel) if last else (0, channel, *spatial)
+
+
+def channels_stored_last(order: Order) -> Layout | None:
+    """The array's layout, if this order moves a tensor's second axis to the end."""
+    if not 3 <= len(order) <= 5 or order != moving_channels(Layout(len(order) - 2), last=True):
+        return None
+    return Layout(len(order) - 2, True)
 
 
 def spelled_out(order: Order, rank: int) -> Order:

@@ -79,8 +79,8 @@ class Builder:
         self._copies[copy] = tensor.ref
         return copy
 
-    def stored(self, tensor: Tensor, order: Order, reason: str) -> Ref:
-        """The array that holds `tensor` in this order."""
+    def stored(self, tensor: Tensor, order: Order, reason: str | None) -> Ref:
+        """The array that holds `tensor` in this order. With no reason, the model transposes it."""
         if order == tensor.order:
             return tensor.ref
         rank = len(order or tensor.order)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import mxnet as mx
-
 from mxpool.core import parsing
 from mxpool.core.layout import LAYOUTS, Layout
 from mxpool.core.parameters import visible
 
-from ..ir import Graph, Node, Ref, apply
+from ..ir import Node, Ref, apply
 from . import axes as ax
 from .builder import NodeVisit, Tensor
 from .rules import Along, Elementwise, Rule
@@ -122,13 +120,6 @@ class PoolingRule(Windowed):
         return [axis for axis, n in zip(layout.spatial_axes, sizes, strict=False) if n == 1]
 
 
-def _with_channels_at(axis: int, rank: int) -> str:
-    for layout in LAYOUTS.values():
-        if layout.rank + 2 == rank and layout.channel_axis == axis % rank:
-            return ax.of_layout(layout)
-    return ""
-
-
 class BatchNormRule(Along):
     def __init__(self) -> None:
         super().__init__("axis", 1, count=1)
@@ -137,7 +128,7 @@ class BatchNormRule(Along):
         return node.get("axis", parsing.integer, 1)
 
     def expects(self, node: Node, rank: int) -> str:
-        return _with_channels_at(self.channel_axis(node), rank)
+        return ax.with_channels_at(self.channel_axis(node), rank)
 
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
         # Stock fuses any BatchNorm that follows a convolution as if it were over the channels.
@@ -177,60 +168,3 @@ def prelu(visit: NodeVisit, node: Node, data: Tensor, slopes: Tensor, axis: int)
     y = replace(node, name=fresh_name(f"{node.name}_rectified")).replace([rows, gamma])
     folded = apply("reshape_like", node.name, Ref(y), x, **{FOLDED: True})
     return visit.result(folded.node, data.axes, order)
-
-
-@dataclass
-class FixedOrder(Rule):
-    """Runs only in the order that it had. Its output's axes mean what its input's do."""
-
-    #: Whether that order is channels-first, and for how many spatial axes if it is always the same.
-    channels_first: bool = False
-    spatial: int = 0
-    #: How many of its inputs are feature maps.
-    count: int | None = 1
-
-    def expects(self, node: Node, rank: int) -> str:
-        rank = self.spatial + 2 if self.spatial else rank
-        return _with_channels_at(1, rank) if self.channels_first else ""
-
-    def shares_axes(self, node: Node, slot: int) -> bool:
-        return self.count is None or slot < self.count
-
-    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
-        axes = visit.data.axes
-        axes = axes if ax.is_spatial(axes) else self.expects(visit.node, len(axes)) or axes
-        because = "runs channels-first only" if self.channels_first else "has no layout rule"
-        return visit.unchanged(because, axes.upper())
-
-
-class TileRule(FixedOrder):
-    broadcasts = True
-
-    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
-        axes = visit.data.axes.upper()
-        rank = len(visit.node.integers("reps"))
-        return visit.unchanged("has no layout rule", axes and axes.rjust(rank, "X"))
-
-
-class Custom(FixedOrder):
-    """An operator written in Python. It keeps the meaning of the axes if it keeps their lengths."""
-
-    broadcasts = True
-
-    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
-        axes = visit.data.axes if visit.operands else ""
-        keeps = ax.is_spatial(axes) and self._keeps_shape(visit, len(axes))
-        return visit.unchanged("has no layout rule", axes.upper() if keeps else "")
-
-    def _keeps_shape(self, visit: NodeVisit, rank: int) -> bool:
-        shape = tuple(range(4, 4 * rank + 1, 4))
-        alike = [tensor.axes.upper() == visit.data.axes.upper() for tensor in visit.operands]
-        inputs = [
-            apply("null", f"input{slot}", __shape__=shape if is_alike else None)
-            for slot, is_alike in enumerate(alike)
-        ]
-        alone = Graph([Ref(visit.node.replace(inputs))], visit.builder.old.attrs).symbol()
-        try:
-            return bool(alone.infer_shape_partial()[1] == [shape])
-        except mx.MXNetError:
-            return False

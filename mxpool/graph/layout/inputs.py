@@ -16,6 +16,7 @@ from ..ir import Graph, Node, Ref
 from . import axes as ax
 from .builder import Builder
 from .channel_rules import BatchNormRule, ConvolutionRule
+from .image_rules import KEEPS_INPUT
 from .table import rule_for
 
 #: The endings by which MXNet's initializers know a parameter.
@@ -89,7 +90,11 @@ def _evidence(
         source, path, broadcast = queue.popleft()
         for node, slot in readers.get(source, ()):
             rule = rule_for(node)
-            if not rule.shares_axes(node, slot) or _is_weight(node, slot):
+            if (
+                not rule.shares_axes(node, slot)
+                or _is_weight(node, slot)
+                or KEEPS_INPUT in node.attrs
+            ):
                 continue
             widened, onward = broadcast or rule.broadcasts, (*path, node)
             if widened and not (rank or is_main):

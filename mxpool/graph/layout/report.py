@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..ir import Node
 from . import axes as ax
-from .builder import REASON
+from .builder import REASON, Builder
 from .channel_rules import declared_layout
 from .rewrite import AxisFlow, Variables
-from .table import LAYERS
+from .shape_rules import TRANSPOSES
+from .table import LAYERS, rule_for
 
 
 class Transposition(NamedTuple):
@@ -45,6 +47,12 @@ class LayoutReport:
         return "\n".join(lines)
 
 
+def _moves_data(transpose: Node, tensors: Builder) -> bool:
+    axes = tensors[transpose.inputs[0]].axes
+    order = rule_for(transpose).reorders(transpose, len(axes))
+    return not (axes and order and ax.keeps_memory(axes, order))
+
+
 def report(symbol: Any, variables: Variables | None = None) -> LayoutReport:
     flow = AxisFlow(symbol, variables or Variables())
     graph, tensors = flow.graph, flow.run(last=False, orders={})
@@ -62,7 +70,7 @@ def report(symbol: Any, variables: Variables | None = None) -> LayoutReport:
             while name in layers:  # MXNet does not make names unique
                 name += "_"
             layers[name] = named(declared_layout(layer, rank))
-        if node in varying and node.op in ("transpose", "_np_transpose", "SwapAxis"):
+        if node in varying and node.op in TRANSPOSES and _moves_data(node, tensors):
             ops = tuple(reader.op for reader, _ in readers[node])
             reason = node.attrs.get(REASON, "the model itself transposes it")
             transposes.append(Transposition(node.name, node.inputs[0].node.name, ops, reason))

@@ -13,6 +13,8 @@ from . import axes as ax
 from .axes import Order
 from .builder import NodeVisit, Tensor
 
+REDUCTIONS = ["sum", "mean", "prod", "nansum", "nanprod", "max", "min", "norm"]
+
 
 class Rule:
     """How an operator is rewritten. This one is always right: it undoes any change of order."""
@@ -41,8 +43,11 @@ class Rule:
 
 
 def common_order(tensors: Sequence[Tensor], last: bool) -> Order:
-    """The order for an operator that takes any: the goal's, if a feature map is in it already."""
-    maps = [tensor for tensor in tensors if ax.is_spatial(tensor.axes)]
+    """The order for an operator that takes any: the goal's, if a feature map is in it already.
+
+    With many axes stock's limits depend on which are neighbours, so those go back to their order.
+    """
+    maps = [t for t in tensors if ax.is_spatial(t.axes) and len(t.axes) <= ax.MOST_BROADCAST]
     for tensor in maps:
         layout = ax.layout_of(tensor.axes)
         if layout and tensor.order == ax.moving_channels(layout, last):
@@ -86,6 +91,8 @@ class Broadcast(Elementwise):
     broadcasts = True
 
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
+        if any(ax.is_spatial(tensor.axes) for tensor in visit.operands):
+            visit.operands = [_with_scalars_known(tensor) for tensor in visit.operands]
         if not all(tensor.axes for tensor in visit.operands):
             axes = common_axes(visit.operands).upper()
             because = "has an input of unknown rank; give that variable a shape"
@@ -96,6 +103,13 @@ class Broadcast(Elementwise):
             aligned = [replace(t, axes=t.axes.rjust(rank, "x")) for t in visit.operands]
             return visit.unchanged("needs its inputs in one order", common_axes(aligned))
         return self.flow(visit, [_with_rank(visit, tensor, rank) for tensor in visit.operands])
+
+
+def _with_scalars_known(tensor: Tensor) -> Tensor:
+    """A reduction of every axis leaves one value, whatever rank its data had."""
+    node = tensor.ref.node
+    reduces_all = node.op in REDUCTIONS and not node.integers("axis") and not node.flag("keepdims")
+    return replace(tensor, axes="x") if reduces_all and not tensor.axes else tensor
 
 
 def _with_rank(visit: NodeVisit, tensor: Tensor, rank: int) -> Tensor:
@@ -222,17 +236,13 @@ class Reduce(Along):
         return visit.result(node, *ax.without(data.axes, data.order, chosen))
 
 
-class SliceLike(Along):
-    broadcasts = True
-
-    def shares_axes(self, node: Node, slot: int) -> bool:
-        return slot == 0
-
-    def rewrite(self, visit: NodeVisit) -> list[Tensor]:
-        data, like = visit.operands
-        if len(data.axes) != len(like.axes) or not ax.is_spatial(data.axes):
-            return visit.unchanged("cuts something other than a feature map to its size", data.axes)
-        return super().rewrite(visit)
+class SliceAxis(Along):
+    def outputs(
+        self, visit: NodeVisit, node: Node, data: Tensor, chosen: list[int]
+    ) -> list[Tensor]:
+        begin, end = (node.get(name, parsing.integer, 0) for name in ("begin", "end"))
+        is_unit = begin >= 0 and end == begin + 1
+        return visit.result(node, ax.with_unit(data.axes, chosen, is_unit), data.order)
 
 
 class PerAxis(Elementwise):

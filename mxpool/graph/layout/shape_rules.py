@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mxpool.core import parsing
+from mxpool.core.channels_last import ChannelsLastForm
+from mxpool.core.layout import LAYOUTS
 from mxpool.ops.registry import OPERATORS
 
 from ..errors import GraphError
@@ -12,8 +14,11 @@ from ..ir import Node
 from . import axes as ax
 from .axes import Order
 from .builder import AXES, NodeVisit, Tensor, is_inserted
-from .channel_rules import FOLDED, prelu
+from .channel_rules import FOLDED, declared_layout, prelu
+from .regrouping import Regrouping, groups_of, in_order
 from .rules import Rule
+
+TRANSPOSES = ("transpose", "_np_transpose", "SwapAxis")
 
 
 class Transpose(Rule):
@@ -52,7 +57,8 @@ def _needs_copy(visit: NodeVisit) -> bool:
     if is_inserted(visit.node):
         return False
     readers = visit.builder.readers[visit.node]
-    return not all(node.op in OPERATORS or node.op == "BatchNorm" for node, _ in readers)
+    own = {name for name, each in OPERATORS.items() if not isinstance(each, ChannelsLastForm)}
+    return not all(node.op in own or node.op == "BatchNorm" for node, _ in readers)
 
 
 class SwapAxes(Transpose):
@@ -86,7 +92,7 @@ class Dense(Flatten):
 
 
 class Reshape(Transpose):
-    """Runs as it was, and is followed only to learn what its output's axes mean."""
+    """Splits and merges a feature map's axes where they are stored, if its codes allow."""
 
     def shares_axes(self, node: Node, slot: int) -> bool:
         return AXES in node.attrs
@@ -95,12 +101,42 @@ class Reshape(Transpose):
         node, axes = visit.node, visit.data.axes
         if AXES in node.attrs:
             return super().rewrite(visit)
-        codes = node.integers("shape")
+        codes, regrouping = node.integers("shape"), None
         if node.flag("reverse"):
             axes = ax.reshaped(axes[::-1], codes[::-1])[::-1]
         else:
             axes = ax.reshaped(axes, codes)
-        return visit.unchanged("needs the values in their original sequence", axes)
+            regrouping = _regrouping(visit, codes, axes)
+        if not regrouping:
+            return visit.unchanged("needs the values in their original sequence", axes)
+        data = visit.builder.stored(visit.data, regrouping.data_order, None)
+        return visit.result(
+            node.replace([data], shape=regrouping.codes), axes, regrouping.result_order
+        )
+
+
+def _carries_order(data: Tensor, rank: int) -> bool:
+    """Whether a result with `rank` axes should keep the order that its data is in."""
+    moved = ax.is_spatial(data.axes) and not ax.keeps_memory(data.axes, data.order)
+    return moved and rank <= ax.MOST_TRANSPOSED
+
+
+def _regrouping(visit: NodeVisit, codes: tuple[int, ...], axes: str) -> Regrouping | None:
+    """One that needs no transpose, or only a model's own, as at the end of a shuffle."""
+    data, source = visit.data, visit.node.inputs[0].node
+    if not _carries_order(data, len(axes)):
+        return None
+    layout = declared_layout(source) if source.op in ("Convolution", "Deconvolution") else None
+    lengths = {layout.channel_axis: source.get("num_filter", parsing.integer, 0)} if layout else {}
+    groups = groups_of(codes, len(data.axes), lengths)
+    found = in_order(groups, data.order) if groups else None
+    if not found or found.data_order == data.order:
+        return found
+    is_own = source.op in TRANSPOSES and not is_inserted(source)
+    images = [each for each in LAYOUTS.values() if each.rank + 2 == len(axes)]
+    orders = {ax.moving_channels(each, last) for each in images for last in (False, True)}
+    is_image = found.result_order in orders and (len(axes) > 3 or ax.layout_of(axes))
+    return found if is_own and is_image else None
 
 
 class ReshapeLike(Rule):
@@ -125,11 +161,17 @@ class ReshapeLike(Rule):
 
 class ExpandDims(Rule):
     def rewrite(self, visit: NodeVisit) -> list[Tensor]:
-        axes = visit.data.axes
+        data, axes = visit.data, visit.data.axes
         if axes:
             at = visit.axis(visit.node.get("axis", parsing.integer, 0), len(axes) + 1)
             axes = f"{axes[:at]}x{axes[at:]}"
-        return visit.unchanged("changes the rank", axes)
+        if not _carries_order(data, len(axes)):
+            return visit.unchanged("changes the rank", axes)
+        # Just before the axis that follows it, with which a Reshape may merge it.
+        place = data.stored_at(at) if at < len(data.order) else data.stored_at(at - 1) + 1
+        order = [axis + (axis >= at) for axis in data.order]
+        order.insert(place, at)
+        return visit.result(visit.node.replace([data.ref], axis=place), axes, tuple(order))
 
 
 class Constant(Rule):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ..ir import Node
-from . import channel_rules, loss_rules, rules, shape_rules
+from . import channel_rules, image_rules, loss_rules, rules, shape_rules, size_rules
 from .rules import Rule
 
 _words = str.split
@@ -62,18 +62,20 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     (_BROADCAST, rules.Broadcast()),
     ("where", rules.SameRank()),
     ("amp_multicast", rules.EachAlone()),
-    ("sum mean prod nansum nanprod max min norm", rules.Reduce()),
+    (rules.REDUCTIONS, rules.Reduce()),
     ("argmax argmin _np_sum _np_max _np_min _np_prod _npi_mean", rules.Reduce(default=None)),
     # Joining and cutting
     ("Concat", rules.Along("dim", 1)),
     ("_npi_concatenate", rules.Along("axis", 0)),
     ("SliceChannel _split_v2", rules.Split("axis", 1)),
-    ("slice_axis repeat reverse _np_cumsum", rules.Along("axis", None)),
+    ("slice_axis", rules.SliceAxis("axis", None)),
+    ("repeat reverse _np_cumsum", rules.Along("axis", None)),
     ("sort argsort", rules.Along("axis", -1)),
     ("broadcast_axis", rules.Along("axis", ())),
     ("slice", rules.PerAxis(begin=None, end=None, step=None)),
     ("broadcast_to", rules.PerAxis(shape=0)),
-    ("slice_like", rules.SliceLike("axes", ())),
+    ("slice_like", size_rules.SliceLike("axes", ())),
+    ("tile", image_rules.TileRule()),
     ("squeeze", rules.Squeeze("axis", None)),
     # Shapes
     ("transpose _np_transpose", shape_rules.Transpose()),
@@ -82,37 +84,44 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     ("Reshape", shape_rules.Reshape()),
     ("reshape_like", shape_rules.ReshapeLike()),
     ("expand_dims", shape_rules.ExpandDims()),
+    ("shape_array", size_rules.ShapeArray()),
     ("_zeros _ones _full", shape_rules.Constant()),
+    # Stock has these for channels-first data only.
+    ("Pad", image_rules.EitherLayout()),
+    ("depth_to_space space_to_depth", image_rules.EitherLayout(channels_first=True, spatial=2)),
+    ("Crop", image_rules.EitherLayout(channels_first=True, spatial=2, count=2)),
+    ("SoftmaxActivation", image_rules.SoftmaxActivation()),
+    ("_contrib_SyncBatchNorm", image_rules.SyncBatchNorm(channels_first=True)),
+    ("_image_to_tensor", image_rules.ToTensor()),
     # These get transposes too, but an image goes in and an image comes out.
     (
         """
         BilinearSampler Convolution_v1 LRN ROIPooling SpatialTransformer _contrib_PSROIPooling
         _contrib_DeformableConvolution _contrib_DeformablePSROIPooling _contrib_ROIAlign
-        _contrib_ModulatedDeformableConvolution _contrib_RROIAlign depth_to_space space_to_depth
+        _contrib_ModulatedDeformableConvolution _contrib_RROIAlign
         """,
-        channel_rules.FixedOrder(channels_first=True, spatial=2),
+        image_rules.FixedOrder(channels_first=True, spatial=2),
     ),
     (
-        "Correlation Crop _contrib_BilinearResize2D",
-        channel_rules.FixedOrder(channels_first=True, spatial=2, count=2),
+        "Correlation _contrib_BilinearResize2D",
+        image_rules.FixedOrder(channels_first=True, spatial=2, count=2),
     ),
-    ("UpSampling", channel_rules.FixedOrder(channels_first=True, spatial=2, count=None)),
+    ("UpSampling", image_rules.FixedOrder(channels_first=True, spatial=2, count=None)),
     (
         """
         BatchNorm_v1 GroupNorm InstanceNorm Pooling_v1 _contrib_BatchNormWithReLU
-        _contrib_SyncBatchNorm _sg_mkldnn_conv
+        _sg_mkldnn_conv
         """,
-        channel_rules.FixedOrder(channels_first=True),
+        image_rules.FixedOrder(channels_first=True),
     ),
     (
         """
-        L2Normalization Pad SoftmaxActivation SoftmaxOutput _contrib_dequantize _contrib_quantize_v2
+        L2Normalization SoftmaxOutput _contrib_dequantize _contrib_quantize_v2
         _image_normalize _npi_pad broadcast_like
         """,
-        channel_rules.FixedOrder(),
+        image_rules.FixedOrder(),
     ),
-    ("tile", channel_rules.TileRule()),
-    ("Custom", channel_rules.Custom()),
+    ("Custom", image_rules.Custom()),
 ]
 
 #: The convolutions and poolings that `layout_report` counts, whether or not they can be rewritten.
@@ -134,5 +143,5 @@ KEEPS_ORDER = "__keeps_order__"
 
 def rule_for(node: Node) -> Rule:
     if KEEPS_ORDER in node.attrs:
-        return channel_rules.FixedOrder()
+        return image_rules.FixedOrder()
     return RULES.get(node.op) or Rule()

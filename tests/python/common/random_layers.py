@@ -259,6 +259,106 @@ def rearrange(model, shape):
     return model.draw.choice(choices + [(shuffle, shape)] * (1 - shape[1] % 2))
 
 
+def single(function):
+    """For those of stock's operators that are float32 only."""
+
+    def layer(x, *others):
+        if not _is_reference(x):
+            return function(x, *others)
+        return function(*(each.astype("float32") for each in (x, *others))).astype("float64")
+
+    return layer
+
+
+def border(model, shape):
+    draw, mode = model.draw, model.draw.choice(["constant", "constant", "edge", "reflect"])
+    if model.rank == 1:
+        return None
+    widths = [[draw.randrange(min(n, 3))] * 2 for n in shape[2:]]
+    widths[-1][1] *= draw.randrange(2)
+    params = {
+        "mode": mode,
+        "pad_width": sum(widths, [0] * 4),
+        "constant_value": draw.choice([0, 0, 2]),
+    }
+    result = (*shape[:2], *(n + sum(pair) for n, pair in zip(shape[2:], widths, strict=True)))
+    return (lambda F, x, t: F.pad(x, **params)), result
+
+
+def crop(model, shape):
+    if model.rank != 2:
+        return None
+    other = model.other(lambda each: len(each) == 4 and each[2] <= shape[2] and each[3] <= shape[3])
+    params = {"num_args": 2, "center_crop": model.draw.random() < 0.5}
+
+    def layer(F, x, t):
+        return single(lambda *maps: F.Crop(*maps, **params))(shielded(x, t), shielded(t[other], t))
+
+    return layer, (*shape[:2], *model.shapes[other][2:])
+
+
+def pixel_blocks(model, shape):
+    if model.rank != 2:
+        return None
+    batch, channels, height, width = shape
+    wide, deep = (
+        (batch, channels // 4, 2 * height, 2 * width),
+        (batch, 4 * channels, height // 2, width // 2),
+    )
+
+    def pixel_shuffle(F, x, t):
+        blocks = x.reshape((0, -4, -1, 4, 0, 0)).reshape((0, 0, -4, 2, 2, 0, 0))
+        return blocks.transpose((0, 1, 4, 2, 5, 3)).reshape((0, 0, -3, -3))
+
+    choices = [(pixel_shuffle, wide), (lambda F, x, t: F.depth_to_space(shielded(x, t), 2), wide)]
+    choices *= channels % 4 == 0
+    choices += [(lambda F, x, t: F.space_to_depth(shielded(x, t), 2), deep)] * (
+        height % 2 + width % 2 == 0
+    )
+    return model.draw.choice(choices) if choices else None
+
+
+def split_attention(model, shape):
+    if shape[1] % 2 or model.rank == 3:
+        return None
+    half, spatial = shape[1] // 2, tuple(range(3, len(shape) + 1))
+
+    def layer(F, x, t):
+        splits = shielded(x, t).expand_dims(1).reshape((0, 2, half, *[0] * model.rank))
+        weights = F.softmax(F.mean(splits, axis=spatial, keepdims=True), axis=1)
+        return F.sum(F.broadcast_mul(weights, splits), axis=1)
+
+    return layer, _with(shape, 1, half)
+
+
+def sized(model, shape):
+    """By a map's lengths alone."""
+    grid = model.parameter("weight", (1, 1, *(n + 1 for n in shape[2:])), mean=1)
+    spatial = tuple(range(2, len(shape)))
+
+    def lengths(F, x, t):
+        height = F.slice_axis(F.shape_array(x), 0, 2, 3).astype("float32")
+        return F.broadcast_div(x, height.astype("float64") if _is_reference(x) else height)
+
+    def anchors(F, x, t):
+        return F.broadcast_mul(x, F.slice_like(t[grid] * 1, x * 0, axes=spatial))
+
+    return (lambda F, x, t: lengths(F, anchors(F, x, t), t)), shape
+
+
+def tile(model, shape):
+    axis = model.draw.randrange(1, len(shape))
+    reps = _with((1,) * len(shape), axis, 2)
+    return (lambda F, x, t: F.tile(shielded(x, t), reps)), _with(shape, axis, 2 * shape[axis])
+
+
+def channel_softmax(model, shape):
+    def layer(F, x, t):
+        return single(lambda data: F.SoftmaxActivation(data, mode="channel"))(shielded(x, t))
+
+    return layer, shape
+
+
 def dense(model, shape):
     features = math.prod(shape[1:])
     weight = model.weight((3, features), features)
@@ -278,8 +378,9 @@ def summary(model, shape):
 
 
 LAYERS = [
-    *[convolution] * 5,
+    *[convolution] * 7,
     *(deconvolution, deconvolution, batch_norm, batch_norm, activation, prelu, residual),
     *(broadcast, gate, pooling, concat, cut, along, rearrange),
+    *(border, crop, pixel_blocks, split_attention, sized, tile, channel_softmax),
 ]
 ENDINGS = [dense, summary, summary]

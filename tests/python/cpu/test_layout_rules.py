@@ -3,11 +3,14 @@
 import mxnet as mx
 import numpy as np
 import pytest
-from models import assert_near, assert_same_symbol, first, last, noise, operators
+from models import assert_near, assert_same_symbol, first, last, noise, operators, values_for
 from mxnet import sym as F
 
 import mxpool
+from mxpool.graph.context import Context
+from mxpool.graph.ir import Graph
 from mxpool.graph.layout import rules, table
+from mxpool.graph.pipeline import fit
 
 #: Unequal lengths show a wrong shape. Equal ones show wrong values that would still fit.
 SHAPES = {"unequal": (2, 3, 6, 8, 10), "equal": (4, 4, 4, 4, 4)}
@@ -83,7 +86,45 @@ FLOWS = {
     "norm": lambda x, r: F.broadcast_div(x, F.norm(x, axis=1, keepdims=True)),
     "broadcast to": lambda x, r: F.sum(x, 1, keepdims=True).broadcast_to((0, 3) + (0,) * r),
     "broadcast axis": lambda x, r: F.sum(x, 2, keepdims=True).broadcast_axes(2, 3),
+    "tile": lambda x, r: F.tile(F.tile(x, (1, 2, *(1,) * r)), (2,)),
+    "whole mean": lambda x, r: F.broadcast_div(x, F.mean(F.abs(x))),
+    "softmax activation": lambda x, r: F.SoftmaxActivation(x, mode="channel"),
+    "sync batch norm": lambda x, r: F.contrib.SyncBatchNorm(x, fix_gamma=False, key=f"layer{r}"),
     "there and back": lambda x, r: F.relu(x.swapaxes(1, 2)).swapaxes(2, 1),
+}
+
+
+def split_attention(x):
+    splits = x.expand_dims(1).reshape((0, 2, 2, 0, 0))
+    scores = conv(F.contrib.AdaptiveAvgPooling2D(splits.sum(1), output_size=1), size=1)
+    weights = F.softmax(scores.reshape((0, 1, 2, -1)).swapaxes(1, 2), axis=1)
+    return F.broadcast_mul(weights.reshape((0, 2, -1, 1, 1)), splits).sum(1)
+
+
+def anchored(x):
+    anchors = F.slice_like(parameter(1, 1, 9, 9, 2), x * 0, axes=(2, 3))
+    return F.broadcast_add(x, F.sum(anchors * anchors))
+
+
+def pad(mode, *widths):
+    return lambda x: F.pad(x, mode, (0, 0, 0, 0, *widths))
+
+
+#: Functions of an NCHW feature map that need no transpose but their own, and how many that is.
+PLANAR = {
+    **{f"{mode} pad": (pad(mode, 1, 2, 0, 3), 0) for mode in ("constant", "edge", "reflect")},
+    "even pad": (pad("constant", 1, 1, 2, 2), 0),
+    "crop": (lambda x: F.Crop(x * 1, F.Pooling(x, kernel=(2, 3)), center_crop=True), 0),
+    "depth to space": (lambda x: F.depth_to_space(x, 2), 0),
+    "space to depth": (lambda x: F.space_to_depth(x, 2), 0),
+    "split attention": (split_attention, 0),
+    "groups": (lambda x: x.reshape((0, -4, 2, -1, -2)).softmax(axis=1).reshape((0, -3, -2)), 0),
+    "anchors": (anchored, 0),
+    "channel shuffle": (
+        lambda x: x.reshape((0, -4, 2, -1, -2)).swapaxes(1, 2).reshape((0, -3, -2)),
+        1,
+    ),
+    "pixel shuffle": (mx.gluon.contrib.nn.PixelShuffle2D(2), 1),
 }
 #: Functions of an NCHW feature map that get a transpose on each side.
 WRAPPED = {
@@ -91,14 +132,12 @@ WRAPPED = {
     "InstanceNorm": F.InstanceNorm,
     "UpSampling": lambda x: F.UpSampling(x, scale=2, sample_type="nearest"),
     "_contrib_BilinearResize2D": lambda x: F.contrib.BilinearResize2D(x, height=5, width=7),
-    "Pad": lambda x: F.pad(x, "reflect", (0, 0, 0, 0, 1, 2, 0, 1)),
     "L2Normalization": lambda x: F.L2Normalization(x, mode="channel"),
-    "depth_to_space": lambda x: F.depth_to_space(x, 2),
-    "tile": lambda x: F.tile(x, (2, 1)),
+    "tile": lambda x: F.tile(x, (2, 2)),
     "Custom": lambda x: F.Custom(x, op_type="running_total"),
     "BatchNorm": lambda x: F.BatchNorm(x, axis=2),
     "FullyConnected": lambda x: F.FullyConnected(x, num_hidden=5, flatten=False),
-    "Reshape": lambda x: x.reshape((0, -4, 2, -1, -2)).reshape((0, -3, -2)),
+    "Reshape": lambda x: x.reshape((0, 2, -1, 0)).reshape((0, 4, -1, 0)),
 }
 #: Functions of an NCHW feature map, and whether their result is an image.
 ENDINGS = {
@@ -158,6 +197,71 @@ def test_layout_flows(case, rank, shape):
     original = conv(FLOWS[case](conv(F.var("data"), rank), rank), rank)
     converted, back = check_both_ways(original, shape[: rank + 2])
     assert "transpose" not in operators(converted) + operators(back)
+
+
+@pytest.mark.parametrize("case", PLANAR)
+def test_layout_flows_through_planes(case, shape):
+    function, own = PLANAR[case]
+    original = conv(function(conv(F.var("data"))))
+    converted, back = check_both_ways(original, shape[:4])
+    reasons = [each.reason for each in mxpool.layout_report(converted).transposes]
+    assert reasons == ["the model itself transposes it"] * own
+    assert "NHWC" not in back.tojson() and len(mxpool.layout_report(back).transposes) == own
+
+
+def test_stock_exports_a_pixel_shuffle_that_was_converted_back():
+    """Its ONNX converter knows these very codes."""
+    original = PLANAR["pixel shuffle"][0](conv(F.var("data")))
+    back = mxpool.to_channels_first(mxpool.to_channels_last(original))
+    codes = [[n.attrs.get("shape") for n in Graph.of(s).nodes] for s in (original, back)]
+    assert codes[0] == codes[1]
+
+
+def test_predictions_for_each_position_need_no_transpose(shape):
+    original = conv(F.var("data")).reshape((0, 4, -1)).transpose((0, 2, 1)).reshape((0, -1, 2, 2))
+    converted, back = check_both_ways(original, shape[:4], [False])
+    assert "transpose" not in operators(converted) and operators(back) == operators(original)
+
+
+def test_decoded_images_need_no_transpose():
+    original = conv(F.image.to_tensor(F.var("data", shape=(2, 5, 7, 3))), name="conv")
+    with pytest.warns(UserWarning, match="no layer takes 'data' as an image"):
+        converted = mxpool.to_channels_last(original)
+    with pytest.warns(UserWarning, match="no layer takes 'data' as an image"):
+        back = mxpool.to_channels_first(converted)
+    arrays = {name: mx.nd.array(x) for name, x in values_for(original).items()}
+    arrays["data"] = (arrays["data"].abs() * 60).astype("uint8")
+    (expected,) = original.eval(**arrays)
+    assert_near(converted.eval(**arrays)[0], last(expected.asnumpy()))
+    assert_near(back.eval(**arrays)[0], expected)
+    assert "transpose" not in operators(converted)
+
+
+#: Of a large NCHW feature map, and the operator that does not run.
+SUBSTITUTED = {
+    "even pad": (PLANAR["even pad"][0], "Pad"),
+    "split attention": (split_attention, "sum"),
+    "spatial mean": (lambda x: F.broadcast_mul(x, x.mean((2, 3)).reshape((0, 0, 1, 1))), "mean"),
+    "row mean": (lambda x: x.mean(-2, keepdims=True), "mean"),
+    "split": (lambda x: F.concat(*list(F.split(x, 2))[::-1]), "SliceChannel"),
+}
+
+
+@pytest.mark.parametrize("case", SUBSTITUTED)
+def test_slow_nodes_are_replaced_when_a_graph_is_compiled(case):
+    function, slow = SUBSTITUTED[case]
+    converted, _ = check_both_ways(conv(function(conv(F.var("data")))), (2, 3, 40, 33))
+    fitted = fit(Graph.of(converted), Context(False, {"data": (2, 40, 33, 3)}, {"data": "float32"}))
+    assert slow in operators(converted) and slow not in operators(fitted)
+
+
+@pytest.mark.parametrize("case", ["reflect pad", "crop", "depth to space"])
+def test_a_gpu_runs_stocks_operator_between_transposes(case):
+    original = PLANAR[case][0](F.Pooling(F.var("data"), kernel=(1, 1)))
+    converted = Graph.of(mxpool.to_channels_last(original))
+    fitted = fit(converted, Context(True, {"data": (2, 6, 8, 4)}, {"data": "float32"}))
+    assert all(node.op == "Pooling" for node in fitted.nodes if node.operator)
+    assert_same_symbol(original, fitted.symbol(), {"data": (2, 4, 6, 8)})
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

@@ -13,16 +13,40 @@ from models import last, noise
 from mxnet import sym as F
 
 import mxpool
-from mxpool.graph.layout import channel_rules, shape_rules, table
+from mxpool.graph.layout import channel_rules, image_rules, shape_rules, table
 
 #: These always get the order that they had, or have tests of their own with parameters.
-_ELSEWHERE = (channel_rules.FixedOrder, channel_rules.Windowed, shape_rules.Constant)
+_ELSEWHERE = (
+    image_rules.FixedOrder,
+    image_rules.ToTensor,
+    channel_rules.Windowed,
+    shape_rules.Constant,
+)
 ROWS = [name for name, rule in table.RULES.items() if not isinstance(rule, _ELSEWHERE)]
 
 _AXIS = [{"axis": axis} for axis in (0, 1, 2, 3)]
 _ANY_AXIS = [{}, {"axis": -1}, {"axis": -3}, *_AXIS]
 _AXES = [{"axis": (1, 3)}, {"axis": (3, 0), "keepdims": True}, {"keepdims": True}, *_ANY_AXIS]
 _EXCLUDING = [{"axis": (2, 1), "exclude": True}, {"axis": (), "exclude": True}, *_AXES]
+_CODES = [
+    *(
+        (0, -1),
+        (0, -3, -2),
+        (0, 0, -1),
+        (0, 0, -3),
+        (-3, -2),
+        (-1, 0, 0),
+        (0, 2, -1, 0),
+        (0, 0, 2, -1),
+    ),
+    *(
+        (0, -4, 2, -1, -2),
+        (0, 0, -4, -1, 2, -4, 2, -1),
+        (-4, 1, -1, -2),
+        (0, 0, 0, 1, -1),
+        (2, 0, -1, 0),
+    ),
+]
 ATTRIBUTES = {
     "Activation": [{"act_type": "softrelu"}],
     "BatchNorm": [{"fix_gamma": False, **each} for each in _ANY_AXIS],
@@ -35,7 +59,7 @@ ATTRIBUTES = {
     "MakeLoss": [
         {"normalization": kind, "valid_thresh": 0.5} for kind in ("null", "batch", "valid")
     ],
-    "Reshape": [{"shape": (0, -1)}, {"shape": (-1, 0), "reverse": True}, {"shape": (0, -3, -2)}],
+    "Reshape": [{"shape": (-1, 0), "reverse": True}, *({"shape": codes} for codes in _CODES)],
     "SliceChannel": [{"num_outputs": 2, **each} for each in _ANY_AXIS],
     "SwapAxis": [{"dim1": 1, "dim2": 2}, {"dim1": 0, "dim2": -1}],
     "_contrib_quadratic": [{"a": 1, "b": 2, "c": 3}],
@@ -96,6 +120,8 @@ def graph_for(op, attrs, source):
         images[1] = F.BlockGrad(images[1])
     if op == "_grad_add":  # which has no gradient
         return F.BlockGrad(create(*images)), count
+    if op == "shape_array":
+        return F.broadcast_mul(create(*images).astype("float32"), F.sum(images[0] * 1)), count
     return create(*images, **attrs), count
 
 
