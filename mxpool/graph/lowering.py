@@ -34,7 +34,8 @@ def _in_layout(node: Node, inputs: list[Ref], layout: Layout) -> Node:
         if role in attributes and node.is_channels_last(role) != layout.channels_last:
             moved = f"{node.name}_{name}_transposed"
             arranged[slot] = _moved(inputs[slot], moved, layout.rank, layout.channels_last)
-    declared = {"layout": None if isinstance(node.operator, ChannelsLastForm) else layout}
+    is_implied = isinstance(node.operator, ChannelsLastForm) and not layout.channels_last
+    declared = {"layout": None if is_implied else layout}
     return node.replace(arranged, None, **dict.fromkeys(attributes.values()) | declared)
 
 

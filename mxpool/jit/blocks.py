@@ -60,6 +60,20 @@ def for_each_block(length: Value, element: ir.Type, body: Callable[[Block], None
         body(Block(start, width, used=v.minimum(length - start, width)))
 
 
+def for_each_vector(length: Value, width: int, body: Callable[[Block], None]) -> None:
+    """As `for_each_block`, for a body that is too large to repeat for several vectors."""
+    left = length % width
+    with counting(0, length - left, width) as start:
+        body(Block(start, width))
+    with when(left > 0):
+        body(Block(length - left, width, used=left))
+
+
+def tile_side(element: ir.Type) -> int:
+    """Narrow elements do not fill their vectors, or a tile would not fit in the registers."""
+    return min(lanes_of(element), lanes())
+
+
 class Lines(NamedTuple):
     """A matrix whose rows lie `step` elements apart."""
 
@@ -72,7 +86,7 @@ class Lines(NamedTuple):
 
 def transpose(result: Lines, source: Lines, rows: Value, columns: Value) -> None:
     """``result[column, row] = source[row, column]``, in tiles with a vector for each line."""
-    side = lanes_of(source.start.type.pointee)
+    side = tile_side(source.start.type.pointee)
     with counting(0, rows, side) as row, counting(0, columns, side) as column:
         tiles = (
             Lines(result.at(column, row), result.step),
@@ -82,7 +96,7 @@ def transpose(result: Lines, source: Lines, rows: Value, columns: Value) -> None
 
 
 def _transpose_tile(result: Lines, source: Lines, rows: Value, columns: Value) -> None:
-    side = lanes_of(source.start.type.pointee)
+    side = tile_side(source.start.type.pointee)
 
     def whole() -> None:
         lines = [memory.load(source.at(row), side) for row in range(side)]

@@ -94,6 +94,12 @@ class EitherLayout(FollowsData):
         return visit.result(node, self.output_axes(visit) or "X" * len(order), order)
 
 
+class UpSampling(EitherLayout):
+    def shares_axes(self, node: Node, slot: int) -> bool:
+        """The second input of the bilinear kind is a weight."""
+        return slot == 0 or node.attrs.get("sample_type") != "bilinear"
+
+
 class SoftmaxActivation(FollowsData):
     def channels_last(self, visit: NodeVisit, layout: Layout) -> Node | None:
         if visit.node.attrs.get("mode") != "channel":

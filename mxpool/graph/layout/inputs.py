@@ -90,11 +90,7 @@ def _evidence(
         source, path, broadcast = queue.popleft()
         for node, slot in readers.get(source, ()):
             rule = rule_for(node)
-            if (
-                not rule.shares_axes(node, slot)
-                or _is_weight(node, slot)
-                or KEEPS_INPUT in node.attrs
-            ):
+            if not rule.shares_axes(node, slot) or KEEPS_INPUT in node.attrs:
                 continue
             widened, onward = broadcast or rule.broadcasts, (*path, node)
             if widened and not (rank or is_main):
@@ -111,10 +107,6 @@ def _evidence(
             if kind < Evidence.IMAGE_OPERATOR and way not in seen:
                 seen.add(way)
                 queue.append((node, onward, widened))
-
-
-def _is_weight(node: Node, slot: int) -> bool:
-    return node.op == "UpSampling" and node.attrs.get("sample_type") == "bilinear" and slot == 1
 
 
 def _before(path: tuple[Node, ...], axes: str) -> str:

@@ -88,25 +88,27 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     ("_zeros _ones _full", shape_rules.Constant()),
     # Stock has these for channels-first data only.
     ("Pad", image_rules.EitherLayout()),
-    ("depth_to_space space_to_depth", image_rules.EitherLayout(channels_first=True, spatial=2)),
-    ("Crop", image_rules.EitherLayout(channels_first=True, spatial=2, count=2)),
+    (
+        "ROIPooling _contrib_PSROIPooling _contrib_ROIAlign depth_to_space space_to_depth",
+        image_rules.EitherLayout(channels_first=True, spatial=2),
+    ),
+    (
+        "Crop _contrib_BilinearResize2D",
+        image_rules.EitherLayout(channels_first=True, spatial=2, count=2),
+    ),
+    ("UpSampling", image_rules.UpSampling(channels_first=True, spatial=2)),
     ("SoftmaxActivation", image_rules.SoftmaxActivation()),
     ("_contrib_SyncBatchNorm", image_rules.SyncBatchNorm(channels_first=True)),
     ("_image_to_tensor", image_rules.ToTensor()),
     # These get transposes too, but an image goes in and an image comes out.
     (
         """
-        BilinearSampler Convolution_v1 LRN ROIPooling SpatialTransformer _contrib_PSROIPooling
-        _contrib_DeformableConvolution _contrib_DeformablePSROIPooling _contrib_ROIAlign
-        _contrib_ModulatedDeformableConvolution _contrib_RROIAlign
+        BilinearSampler Convolution_v1 LRN SpatialTransformer _contrib_DeformableConvolution
+        _contrib_DeformablePSROIPooling _contrib_ModulatedDeformableConvolution _contrib_RROIAlign
         """,
         image_rules.FixedOrder(channels_first=True, spatial=2),
     ),
-    (
-        "Correlation _contrib_BilinearResize2D",
-        image_rules.FixedOrder(channels_first=True, spatial=2, count=2),
-    ),
-    ("UpSampling", image_rules.FixedOrder(channels_first=True, spatial=2, count=None)),
+    ("Correlation", image_rules.FixedOrder(channels_first=True, spatial=2, count=2)),
     (
         """
         BatchNorm_v1 GroupNorm InstanceNorm Pooling_v1 _contrib_BatchNormWithReLU

@@ -112,12 +112,12 @@ class CropParams(ChannelsLastParams):
 class Crop(ChannelsLastForm[CropParams]):
     name = "Crop"
     params = CropParams
-    inputs = {"arg0": "The data.", "arg1": "An array of the result's height and width."}
-    fallback_layouts = dict.fromkeys(inputs, "layout")
+    inputs = {"data[]": "The data, and then any array of the result's height and width."}
     cpu_dtypes = _FLOATS
 
     def signature(self, params: CropParams) -> Signature:
-        return Signature(tuple(self.inputs)[: params.num_args])
+        like = ("arg1",) * (params.num_args - 1)
+        return Signature(("arg0", *like), shape_only=like)
 
     def shapes(self, params: CropParams, known: Shapes) -> Shapes:
         layout = params.data_layout(shape := known["arg0"])
@@ -135,4 +135,4 @@ class Crop(ChannelsLastForm[CropParams]):
         sources = [
             start + np.arange(n) for start, n in zip(params.starts(shape, size), size, strict=True)
         ]
-        return RemapPlan(Remap(shape, sources, _float(dtype)), "arg0", shapes.get("arg1"))
+        return RemapPlan(Remap(shape, sources, _float(dtype)), "arg0")

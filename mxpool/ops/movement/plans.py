@@ -6,13 +6,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan, Shapes
-from mxpool.core.routine import NOTHING, Pass, Routine
+from mxpool.core.routine import Pass, Routine
 
-from .remap import NOWHERE, Remap
+from .remap import Remap
 from .rows import copy_rows
 from .transpose import transpose
 
@@ -56,18 +54,11 @@ class TransposePlan(Plan):
 
 
 class RemapPlan(Plan):
-    """A second input, of the shape `like`, only gives a size."""
-
-    def __init__(self, remap: Remap, data: str, like: Shape | None = None) -> None:
-        self._remap, self._data, self._like = remap, data, like
+    def __init__(self, remap: Remap, data: str) -> None:
+        self._remap, self._data = remap, data
 
     def forward(self, routine: Routine) -> None:
         routine.run(self._remap.forward(), routine[self._data], routine["output"])
 
     def backward(self, routine: Routine) -> None:
         routine.run(self._remap.backward(), routine["dy"], routine[f"d_{self._data}"])
-        if self._like and math.prod(self._like):
-            nothing = [np.full(length, NOWHERE) for length in self._like[1:-1]]
-            with routine.only_for(gradient := routine["d_arg1"]):
-                zeros = Remap(self._like, nothing, self._remap.dtype).forward()
-                routine.run(zeros, NOTHING, gradient)

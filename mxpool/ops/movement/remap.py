@@ -18,14 +18,14 @@ from mxpool.core.launch import Launch
 from mxpool.core.layout import Shape, ceil_div
 from mxpool.jit import memory, team
 from mxpool.jit import vector as v
-from mxpool.jit.arguments import start_of, unpack
+from mxpool.jit.arguments import table_of, unpack
+from mxpool.jit.blocks import Block, for_each_vector
 from mxpool.jit.compiler import native
 from mxpool.jit.control import counting, when
 from mxpool.jit.isa import lanes
-from mxpool.jit.spans import Span, for_spans
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
-from mxpool.jit.vector import I8, I64, Value
+from mxpool.jit.vector import Value
 
 #: Stands for the source of a position that gets the constant.
 NOWHERE = -1
@@ -55,38 +55,39 @@ class _KernelKey(Static):
     dtype: DType
     adds: bool
 
-    def move(self, span: Span, source: Value, result: Value) -> None:
-        value, name = span.load(source), self.dtype.name
+    def move(self, block: Block, source: Value, result: Value) -> None:
+        value, name = block.load(source), self.dtype.name
         if self.adds:
             number = memory.ELEMENTS[self.dtype.accumulator]
-            term, total = (memory.decode(each, name, number) for each in (value, span.load(result)))
+            term, total = (
+                memory.decode(each, name, number) for each in (value, block.load(result))
+            )
             value = memory.encode(total + term, name)
-        span.store(result, value)
+        block.store(result, value)
 
 
 @staged
 def _run_task(key: _KernelKey, call: Value, task: Value) -> None:
     args, (data, output, *_) = unpack(_Arguments, call)
-    tables = (args.starts, args.sources, args.runs)
-    starts, sources, runs = (memory.address(start_of(call), I8, table) for table in tables)
+    starts, sources, runs = (
+        table_of(call, each) for each in (args.starts, args.sources, args.runs)
+    )
     element, width = memory.ELEMENTS[key.dtype.name], lanes(max(key.dtype.itemsize, 4))
     constant = memory.encode(args.reals[0].splat(width), key.dtype.name)
     with counting(task * args.task_rows, v.minimum((task + 1) * args.task_rows, args.rows)) as row:
         result = memory.address(output, element, row * args.result_width)
         first, stop = (
-            memory.word(memory.address(starts, I64, row % args.result_rows), n) for n in (0, 1)
+            memory.word(memory.advanced(starts, row % args.result_rows), n) for n in (0, 1)
         )
         with when((args.fills > 0) | (first == stop)):
-            for_spans(args.result_width, width, lambda span: span.store(result, constant))
+            for_each_vector(args.result_width, width, lambda block: block.store(result, constant))
         with counting(first, stop) as index, counting(0, args.run_count) as run:
             source_row = row // args.result_rows * args.source_rows
-            source_row += memory.load(memory.address(sources, I64, index))
-            start, to, length = (
-                memory.word(memory.address(runs, I64, run * 3), n) for n in range(3)
-            )
+            source_row += memory.load(memory.advanced(sources, index))
+            start, to, length = (memory.word(memory.advanced(runs, run * 3), n) for n in range(3))
             read = memory.address(data, element, source_row * args.source_width, start)
             written = memory.address(result, element, to)
-            for_spans(length, width, lambda span: key.move(span, read, written))
+            for_each_vector(length, width, lambda block: key.move(block, read, written))
 
 
 def remapper(key: _KernelKey) -> Kernel:
@@ -102,7 +103,7 @@ class Remap:
     def __init__(
         self, shape: Shape, sources: Sequence[np.ndarray], dtype: DType, constant: float = 0
     ) -> None:
-        self._batch, self.dtype, self._constant = shape[0], dtype, constant
+        self._batch, self._dtype, self._constant = shape[0], dtype, constant
         *outer, columns = sources
         rows = np.zeros(1, np.int64)
         for length, each in zip(shape[1:], outer, strict=False):
@@ -128,11 +129,11 @@ class Remap:
         way = -1 if adds else 1
         source, result = (self._data, self._result)[::way]
         sources, targets = self._rows[::way]
-        rows, row_bytes = self._batch * result[0], result[1] * self.dtype.itemsize
+        rows, row_bytes = self._batch * result[0], result[1] * self._dtype.itemsize
         task_rows = ceil_div(team.TASK_BYTES // 4, max(row_bytes, 1))
         counts, reals = (len(self._runs), adds or self._has_gaps), [0 if adds else self._constant]
         return team.launch(
-            native(remapper, _KernelKey(self.dtype, adds)),
+            native(remapper, _KernelKey(self._dtype, adds)),
             ceil_div(rows, task_rows),
             2 * rows * row_bytes / team.BYTES_PER_US,
             _Arguments(rows, task_rows, *source, *result, *counts, reals=reals),

@@ -17,16 +17,15 @@ from llvmlite import ir
 
 from mxpool.core.launch import Launch
 from mxpool.core.layout import ceil_div, strides_of
-from mxpool.jit import memory, team
+from mxpool.jit import blocks, memory, team
 from mxpool.jit import vector as v
-from mxpool.jit.arguments import start_of, unpack
+from mxpool.jit.arguments import table_of, unpack
+from mxpool.jit.blocks import Block, Lines
 from mxpool.jit.compiler import native
-from mxpool.jit.control import Variable, counting, either, when
-from mxpool.jit.isa import lanes
-from mxpool.jit.spans import Span, for_spans
+from mxpool.jit.control import Variable, counting
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
-from mxpool.jit.vector import I8, I64, Value
+from mxpool.jit.vector import Value
 
 #: The short sides that have kernels of their own: colours, groups, and blocks of pixels.
 _NARROW = (2, 3, 4, 9, 16)
@@ -62,7 +61,7 @@ class _Arguments(NamedTuple):
     lines: Any = 0
 
 
-class _Block(NamedTuple):
+class _Part(NamedTuple):
     """A task's part of one matrix."""
 
     source: Value
@@ -73,7 +72,7 @@ class _Block(NamedTuple):
 
 @dataclass(frozen=True)
 class _Tiles(Static):
-    """Moves a block in squares, with a vector for each of a square's lines."""
+    """Moves a task's part in squares, with a vector for each of a square's lines."""
 
     itemsize: int
 
@@ -83,53 +82,15 @@ class _Tiles(Static):
 
     @property
     def side(self) -> int:
-        return lanes(max(self.itemsize, 4))
+        return blocks.tile_side(self.element)
 
     @property
     def element(self) -> ir.Type:
         return ir.IntType(8 * self.itemsize)
 
-    def move(self, block: _Block, args: _Arguments, lines: list[Value]) -> None:
-        side = self.side
-        with counting(0, block.columns, side) as column, counting(0, block.rows, side) as row:
-            source = memory.address(block.source, self.element, row * args.source_line, column)
-            result = memory.address(block.result, self.element, column * args.result_line, row)
-            height, width = (
-                v.minimum(block.rows - row, side),
-                v.minimum(block.columns - column, side),
-            )
-            self._square(_Block(source, result, height, width), args)
-
-    def _square(self, square: _Block, args: _Arguments) -> None:
-        side, (source, result, height, width) = self.side, square
-        results = [memory.address(result, self.element, args.result_line * n) for n in range(side)]
-
-        def line(number: v.Operand) -> Value:
-            return memory.address(source, self.element, args.source_line * number)
-
-        def whole() -> None:
-            lines = self._transposed([memory.load(line(n), side) for n in range(side)])
-            for place, each in zip(results, lines, strict=True):
-                memory.store(place, each)
-
-        def ragged() -> None:  # lines past the matrix repeat its last one
-            places = (line(v.minimum(height - 1, n)) for n in range(side))
-            lines = self._transposed([memory.load_lanes(place, side, width) for place in places])
-            for index, (place, each) in enumerate(zip(results, lines, strict=True)):
-                with when(width > index):
-                    memory.store_lanes(place, each, height)
-
-        either((height == side) & (width == side), whole, ragged)
-
-    def _transposed(self, lines: list[Value]) -> list[Value]:
-        """Each round of interleaving moves one bit of an index from the line to the lane."""
-        half = self.side // 2
-        low = [lane + side for lane in range(half) for side in (0, self.side)]
-        orders = (low, [lane + half for lane in low])
-        for _ in range(half.bit_length()):
-            pairs = zip(lines[:half], lines[half:], strict=True)
-            lines = [a.shuffle(order, b) for a, b in pairs for order in orders]
-        return lines
+    def move(self, part: _Part, args: _Arguments, lines: list[Value]) -> None:
+        result, source = Lines(part.result, args.result_line), Lines(part.source, args.source_line)
+        blocks.transpose(result, source, part.rows, part.columns)
 
 
 @dataclass(frozen=True)
@@ -142,17 +103,17 @@ class _Weave(_Tiles):
     def offsets(self, table: Value) -> list[Value]:
         return [memory.word(table, line) for line in range(self.count)]
 
-    def move(self, block: _Block, args: _Arguments, lines: list[Value]) -> None:
+    def move(self, part: _Part, args: _Arguments, lines: list[Value]) -> None:
         count, side = self.count, self.side
-        apart, woven = block[:2] if self.interleaves else block[1::-1]
-        starts = [memory.address(apart, self.element, line) for line in lines]
+        apart, woven = part[:2] if self.interleaves else part[1::-1]
+        starts = [memory.advanced(apart, line) for line in lines]
 
-        def move_span(span: Span) -> None:
-            separate = [(span, start) for start in starts]
+        def move_vectors(vector: Block) -> None:
+            separate = [(vector, start) for start in starts]
             joined = []
             for skipped in range(0, count * side, side):
-                left = None if span.left is None else span.left * count - skipped
-                joined.append((Span(span.start * count + skipped, side, left), woven))
+                left = None if vector.used is None else vector.used * count - skipped
+                joined.append((Block(vector.start * count + skipped, side, used=left), woven))
             sources, results = (separate, joined) if self.interleaves else (joined, separate)
             loaded = [each.load(start) for each, start in sources]
             numbers = np.arange(count * side).reshape(
@@ -161,7 +122,7 @@ class _Weave(_Tiles):
             for (each, start), wanted in zip(results, numbers.T.reshape(count, side), strict=True):
                 each.store(start, _picked(loaded, wanted.tolist()))
 
-        for_spans(block.columns if self.interleaves else block.rows, side, move_span)
+        blocks.for_each_vector(part.columns if self.interleaves else part.rows, side, move_vectors)
 
 
 def _picked(vectors: list[Value], wanted: list[int]) -> Value:
@@ -177,28 +138,27 @@ def _picked(vectors: list[Value], wanted: list[int]) -> Value:
 @staged
 def _run_task(mover: _Tiles, call: Value, task: Value) -> None:
     args, (source, result, *_) = unpack(_Arguments, call)
-    others, lines = (memory.address(start_of(call), I8, each) for each in (args.others, args.lines))
-    offsets, rest = mover.offsets(lines), Variable(task)
+    offsets, rest = mover.offsets(table_of(call, args.lines)), Variable(task)
 
-    def part(length: Value, size: Value) -> tuple[Value, Value]:
+    def cut(length: Value, size: Value) -> tuple[Value, Value]:
         parts = (length + size - 1) // size
         start, rest.value = rest.value % parts * size, rest.value // parts
         return start, v.minimum(length - start, size)
 
-    left, columns = part(args.columns, args.task_columns)
-    top, rows = part(args.rows, args.task_rows)
-    first, planes = part(args.planes, args.task_planes)
+    left, columns = cut(args.columns, args.task_columns)
+    top, rows = cut(args.rows, args.task_rows)
+    first, planes = cut(args.planes, args.task_planes)
     read = Variable(top * args.source_line + left)
     written = Variable(left * args.result_line + top)
     with counting(0, args.depth) as depth:
-        axis = memory.address(others, I64, depth * len(_Axis._fields))
+        axis = memory.advanced(table_of(call, args.others), depth * len(_Axis._fields))
         index, rest.value = rest.value % memory.word(axis, 0), rest.value // memory.word(axis, 0)
         read.value += index * memory.word(axis, 1)
         written.value += index * memory.word(axis, 2)
     with counting(first, first + planes) as plane:
         start = memory.address(source, mover.element, read.value, plane * args.source_plane)
         to = memory.address(result, mover.element, written.value, plane * args.result_plane)
-        mover.move(_Block(start, to, rows, columns), args, offsets)
+        mover.move(_Part(start, to, rows, columns), args, offsets)
 
 
 def transposer(mover: _Tiles) -> Kernel:

@@ -10,7 +10,7 @@ import numpy as np
 from mxpool.core.dtypes import DType
 from mxpool.core.operator import Shapes
 from mxpool.core.routine import Array, Pass, Routine
-from mxpool.ops.movement.kernels import transpose
+from mxpool.ops.movement.transpose import transpose
 from mxpool.ops.pooling.windows import Sliding
 
 from . import kernels
@@ -128,7 +128,7 @@ class DeconvolutionPlan(FloatPlan):
         array, maps = self.read(routine, name, gradient), self._maps[name]
         if name not in self._transposed or maps.channels == 1:
             return array
-        launch = transpose(maps.batch, maps.channels, maps.pixels, self.real.itemsize)
+        launch = transpose((maps.batch, maps.channels, maps.pixels), (0, 2, 1), self.real.itemsize)
         routine.run(launch, array, last := self.temporary(routine, name))
         return last
 
@@ -139,5 +139,7 @@ class DeconvolutionPlan(FloatPlan):
                 yield array
                 return
             yield (last := self.temporary(routine, name))
-            launch = transpose(maps.batch, maps.pixels, maps.channels, self.real.itemsize)
+            launch = transpose(
+                (maps.batch, maps.pixels, maps.channels), (0, 2, 1), self.real.itemsize
+            )
             routine.run(launch, last, array)

@@ -318,6 +318,31 @@ def pixel_blocks(model, shape):
     return model.draw.choice(choices) if choices else None
 
 
+def enlarge(model, shape):
+    if model.rank != 2 or max(shape[2:]) > 6:
+        return None
+    height, width = (2 * n for n in shape[2:])
+
+    def bilinear(F, x, t):
+        return single(lambda data: F.contrib.BilinearResize2D(data, height=height, width=width))(x)
+
+    def nearest(F, x, t):
+        return F.UpSampling(x, scale=2, sample_type="nearest")
+
+    return model.draw.choice([bilinear, nearest]), (*shape[:2], height, width)
+
+
+def regions(model, shape):
+    if model.rank != 2:
+        return None
+
+    def layer(F, x, t):
+        boxes = F.BlockGrad(F.arange(5).reshape((1, 5)).tile((shape[0], 1)) * 0.7)
+        return single(lambda data: F.contrib.ROIAlign(data, boxes, (2, 3), 1))(x)
+
+    return layer, (*shape[:2], 2, 3)
+
+
 def split_attention(model, shape):
     if shape[1] % 2 or model.rank == 3:
         return None
@@ -381,6 +406,6 @@ LAYERS = [
     *[convolution] * 7,
     *(deconvolution, deconvolution, batch_norm, batch_norm, activation, prelu, residual),
     *(broadcast, gate, pooling, concat, cut, along, rearrange),
-    *(border, crop, pixel_blocks, split_attention, sized, tile, channel_softmax),
+    *(border, crop, pixel_blocks, enlarge, regions, split_attention, sized, tile, channel_softmax),
 ]
 ENDINGS = [dense, summary, summary]

@@ -106,6 +106,10 @@ def anchored(x):
     return F.broadcast_add(x, F.sum(anchors * anchors))
 
 
+def box():
+    return F.BlockGrad(F.arange(5).reshape((1, 5)))
+
+
 def pad(mode, *widths):
     return lambda x: F.pad(x, mode, (0, 0, 0, 0, *widths))
 
@@ -119,6 +123,21 @@ PLANAR = {
     "space to depth": (lambda x: F.space_to_depth(x, 2), 0),
     "split attention": (split_attention, 0),
     "groups": (lambda x: x.reshape((0, -4, 2, -1, -2)).softmax(axis=1).reshape((0, -3, -2)), 0),
+    "nearest": (lambda x: F.UpSampling(x, x * 2, scale=2, sample_type="nearest"), 0),
+    "bilinear": (
+        lambda x: F.UpSampling(
+            x, parameter(4, 1, 4, 4), scale=2, sample_type="bilinear", num_filter=4
+        ),
+        0,
+    ),
+    "resize": (lambda x: F.contrib.BilinearResize2D(x, height=5, width=7), 0),
+    "resize like": (
+        lambda x: F.contrib.BilinearResize2D(F.Pooling(x, kernel=(3, 2)), x, mode="like"),
+        0,
+    ),
+    "region maximum": (lambda x: F.ROIPooling(x, box(), (2, 3), 1), 0),
+    "region align": (lambda x: F.contrib.ROIAlign(x, box(), (2, 3), 0.75), 0),
+    "position-sensitive": (lambda x: F.contrib.PSROIPooling(x, box(), 1, 1, 2), 0),
     "anchors": (anchored, 0),
     "channel shuffle": (
         lambda x: x.reshape((0, -4, 2, -1, -2)).swapaxes(1, 2).reshape((0, -3, -2)),
@@ -130,8 +149,6 @@ PLANAR = {
 WRAPPED = {
     "LRN": lambda x: F.LRN(x, nsize=3),
     "InstanceNorm": F.InstanceNorm,
-    "UpSampling": lambda x: F.UpSampling(x, scale=2, sample_type="nearest"),
-    "_contrib_BilinearResize2D": lambda x: F.contrib.BilinearResize2D(x, height=5, width=7),
     "L2Normalization": lambda x: F.L2Normalization(x, mode="channel"),
     "tile": lambda x: F.tile(x, (2, 2)),
     "Custom": lambda x: F.Custom(x, op_type="running_total"),
@@ -287,9 +304,14 @@ def test_any_other_operator_gets_transposes(case, shape):
     assert operators(back) == operators(original)
 
 
-@pytest.mark.parametrize("case", sorted(WRAPPED.keys() - {"Reshape"}))
+_KEEP_AXES = {name: WRAPPED[name] for name in WRAPPED if name != "Reshape"} | {
+    name: PLANAR[name][0] for name in ("reflect pad", "depth to space", "nearest", "resize")
+}
+
+
+@pytest.mark.parametrize("case", _KEEP_AXES)
 def test_an_image_is_known_through_them(case):
-    original = WRAPPED[case](conv(WRAPPED[case](F.var("data"))))
+    original = _KEEP_AXES[case](conv(_KEEP_AXES[case](F.var("data"))))
     check_both_ways(original, (4, 4, 4, 4))
 
 
