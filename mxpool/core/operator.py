@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .errors import OperatorError
@@ -59,6 +59,15 @@ class Plan(ABC):
     #: Whether train mode differs from predict mode.
     has_train_mode = False
     has_gradient = True
+    #: The arrays that its INFER routine can take as some channels of a wider array. That is then in
+    #: `Routine.pitches`.
+    sliceable: Collection[str] = ()
+    #: The inputs that it copies into some channels of its output, each with the first of those. One
+    #: that has a pitch is there already.
+    contained: Mapping[str, int] = {}
+    #: The inputs that hold a part for each sample, if in INFER a sample's results depend on its own
+    #: parts alone. Samples lie along the first axis of these and of the outputs.
+    batched: Collection[str] = ()
 
     @abstractmethod
     def forward(self, routine: Routine) -> None:
@@ -80,6 +89,8 @@ class Operator(ABC, Generic[P]):
     #: The name of stock's gradient operator, unless it is ``_backward`` and then this one's.
     stock_gradient = ""
     has_cuda_kernels = False
+    #: Whether its first output has the rank of its first input.
+    keeps_rank = True
     #: The first input's dtypes that its CPU kernels take, if not every one.
     cpu_dtypes: tuple[str, ...] = ()
     #: If stock's operator can run a channels-last node between transposes where mxpool has no
@@ -97,8 +108,8 @@ class Operator(ABC, Generic[P]):
     def shapes(self, params: P, known: Shapes) -> Shapes:
         """What follows, for inputs and outputs alike, from the arrays whose rank is known.
 
-        The first input is among those. Lengths may be `UNKNOWN`. It is called until nothing
-        changes, and a result that contradicts `known` is reported as an error.
+        With `keeps_rank`, the first input is among those. Lengths may be `UNKNOWN`. It is called
+        until nothing changes, and a result that contradicts `known` is reported as an error.
         """
 
     @abstractmethod

@@ -6,7 +6,7 @@ It is written once for a shape, and then run any number of times without Python.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -14,6 +14,11 @@ from .launch import ARRAYS, Launch
 from .layout import ceil_div
 
 _CACHE_LINE = 64
+
+
+def whole_lines(nbytes: int) -> int:
+    """Rounded up to a multiple of the cache line."""
+    return ceil_div(nbytes, _CACHE_LINE) * _CACHE_LINE
 
 
 class Pass(enum.IntEnum):
@@ -47,7 +52,7 @@ class Space(enum.IntEnum):
     #: The output itself, for a launch that adds to it when `Call.add` says so.
     TOTAL = 3
     SCRATCH = 4
-    #: The weight cache: what was derived from the weights, for as long as they do not change.
+    #: A weight cache: what was derived from a weight, for as long as that does not change.
     CACHE = 5
 
 
@@ -57,7 +62,7 @@ class When(enum.IntEnum):
     ALWAYS = 0
     #: By what the caller asks for one output: MXNet's `grad_req`.
     WANTED, ADDED, OVERWRITTEN = 1, 2, 3
-    #: When the weight cache has to be filled.
+    #: When a weight cache has to be filled.
     STALE = 4
 
 
@@ -67,7 +72,7 @@ class Array(NamedTuple):
     offset: int = 0  # in bytes
 
     def plus(self, nbytes: int) -> Array:
-        return self._replace(offset=self.offset + nbytes)
+        return Array(self.space, self.number, self.offset + nbytes) if nbytes else self
 
 
 #: A null pointer.
@@ -86,19 +91,20 @@ class Step(NamedTuple):
     launch: Launch
     arrays: tuple[Array, ...]  # for `Call.arrays`
     when: When
-    output: int  # that `when` is about
+    output: int  # or the weight cache, that `when` is about
     lazy: Lazy
 
 
-class CacheKey(NamedTuple):
-    """What the weight cache is derived from."""
+class Cache(NamedTuple):
+    """A weight cache, and what it is derived from."""
 
+    bytes: int
     #: Routines with the same description can share it.
-    description: str = ""
+    description: str
     #: The input that it is stored with, and whose every change the engine counts.
-    weight: int = 0
+    weight: int
     #: Small inputs, which are compared by value.
-    compared: tuple[int, ...] = ()
+    compared: tuple[int, ...]
 
 
 class Routine:
@@ -120,17 +126,20 @@ class Routine:
         self._arrays |= {name: Array(Space.OUTPUT, index) for index, name in enumerate(outputs)}
         self._condition = When.ALWAYS, 0
         self.steps: list[Step] = []
-        self.sizes = {Space.SCRATCH: 0, Space.CACHE: 0}
-        self.cache_key = CacheKey()
+        self.scratch_bytes = 0
+        self.caches: list[Cache] = []
+        self._owned: set[tuple[int, int]] = set()
+        #: For each array that is some channels of a wider one: the channels of that.
+        self.pitches: Mapping[str, int] = {}
 
     def __getitem__(self, name: str) -> Array:
         """The input or output of this name, or NOTHING if the pass has none."""
         return self._arrays.get(name, NOTHING)
 
-    def allocate(self, nbytes: int, space: Space = Space.SCRATCH) -> Array:
-        start = self.sizes[space]
-        self.sizes[space] += ceil_div(nbytes, _CACHE_LINE) * _CACHE_LINE
-        return Array(space, offset=start)
+    def allocate(self, nbytes: int) -> Array:
+        start = self.scratch_bytes
+        self.scratch_bytes += whole_lines(nbytes)
+        return Array(Space.SCRATCH, offset=start)
 
     def run(self, launch: Launch, *arrays: Array, lazy: Lazy | None = None) -> None:
         assert len(arrays) <= ARRAYS
@@ -151,6 +160,36 @@ class Routine:
         whens = {Space.OUTPUT: When.WANTED, Space.CACHE: When.STALE}
         return self.only_if(whens.get(array.space, When.ALWAYS), array)
 
-    def cache_by(self, description: str, weight: str, compared: Sequence[str]) -> None:
+    def cache(self, nbytes: int, description: str, weight: str, compared: Sequence[str]) -> Array:
         present = (self[name].number for name in compared if self[name] != NOTHING)
-        self.cache_key = CacheKey(description, self[weight].number, tuple(present))
+        self.caches.append(Cache(nbytes, description, self[weight].number, tuple(present)))
+        return Array(Space.CACHE, len(self.caches) - 1)
+
+    def include(
+        self, part: Routine, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array
+    ) -> None:
+        """Adds the steps of a forward routine, which then overwrites these `outputs`."""
+        known = len(self.caches)
+        caches = [self._adopted(cache, inputs) for cache in part.caches]
+        places = ((NOTHING,), inputs, outputs, outputs, (scratch,), caches)  # by Space
+        for launch, arrays, when, output, lazy in part.steps:
+            stale = when is When.STALE and caches[output].space is Space.CACHE
+            if when is When.ADDED or (stale and caches[output].number < known):
+                continue  # nothing is added to, and an earlier step fills that cache
+            if launch.release[0]:  # only one step may own it, if the part is included again
+                owned = launch.release in self._owned
+                self._owned.add(launch.release)
+                launch = launch._replace(release=(0, 0), held_bytes=0) if owned else launch
+            moved = tuple([places[space][number].plus(offset) for space, number, offset in arrays])
+            condition = (when, caches[output].number) if stale else (When.ALWAYS, 0)
+            self.steps.append(Step(launch, moved, *condition, lazy))
+
+    def _adopted(self, cache: Cache, inputs: Sequence[Array]) -> Array:
+        """Where a part's weight cache goes. One of weights that a step computes cannot be kept."""
+        weight, *compared = sources = [inputs[number] for number in (cache.weight, *cache.compared)]
+        if any(each.space is not Space.INPUT for each in sources):
+            return self.allocate(cache.bytes)
+        cache = cache._replace(weight=weight.number, compared=tuple(x.number for x in compared))
+        if cache not in self.caches:
+            self.caches.append(cache)
+        return Array(Space.CACHE, self.caches.index(cache))

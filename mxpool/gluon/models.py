@@ -27,7 +27,11 @@ def _converted(model: Any, goal: Goal) -> Any:
 
 
 def to_channels_last(
-    model: Any, *, input_layout: Choices = "channels_last", output_layout: Choices = "channels_last"
+    model: Any,
+    *,
+    input_layout: Choices = "channels_last",
+    output_layout: Choices = "channels_last",
+    dtype: Any = "float32",
 ) -> Any:
     """A HybridBlock or a Symbol that computes what `model` does, with its channels last.
 
@@ -37,8 +41,11 @@ def to_channels_last(
     `input_layout` and `output_layout` say what the result takes and gives. ``"channels_last"``,
     ``"channels_first"``, ``"unchanged"`` or a layout such as ``"NHWC"`` applies to every tensor
     that the model treats as an image. A list has a choice for each tensor, and a dict for some.
+
+    With ``dtype="bfloat16"`` the compiled model's convolutions compute in that on the CPU, where it
+    is quicker. Its inputs, outputs and parameters stay float32.
     """
-    return _converted(model, Goal(True, input_layout, output_layout))
+    return _converted(model, Goal(True, input_layout, output_layout, dtype=dtype))
 
 
 def to_channels_first(

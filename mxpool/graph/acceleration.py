@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mxpool.core.layout import Shape
 from mxpool.ops.convolution.operators import Convolution, Deconvolution
 
-from . import estimates
+from . import estimates, precision
 from .context import Context, Types
 from .errors import REFUSALS, cause_of
 from .ir import Graph, Node, Ref
@@ -21,6 +21,8 @@ from .layout.rewrite import Variables, rewrite
 from .layout.table import KEEPS_ORDER
 
 enabled = False
+#: What convolutions compute in.
+dtype = "float32"
 
 _CONVOLUTIONS = (Convolution.name, Deconvolution.name)
 #: What `optimize_for(backend="MKLDNN")` makes of a convolution and the nodes after it.
@@ -70,7 +72,7 @@ def accelerate(graph: Graph, context: Context) -> Graph:
     except REFUSALS as error:
         record(graph, False, f"it cannot be rewritten: {cause_of(error)}")
         return graph
-    record(graph, True, summary)
+    context.notes.append(summary)
     return rewritten
 
 
@@ -83,7 +85,8 @@ def _rewritten(graph: Graph, context: Context) -> Graph:
         raise _Declined("it is quantized")
     if not context.forward_passes and any(node.op == _PARTITION for node in graph.nodes):
         raise _Declined("it is partitioned for inference, but its gradient may be asked for")
-    prepared = graph.rebuilt(lambda node, inputs: _inlined(graph, node, inputs))
+    prepared = precision.replace_amp_casts(graph, context)
+    prepared = prepared.rebuilt(lambda node, inputs: _inlined(graph, node, inputs))
     prepared = prepared.rebuilt(_keeping_random_order)
     # With no variable named as an input, none is looked for: each keeps its order in any case.
     variables = Variables([], _ranks_only(graph, context))
@@ -134,8 +137,8 @@ def _weighed(types: Types) -> str:
     if not (convolutions := [node for node in nodes if node.op in _CONVOLUTIONS]):
         raise _Declined("its convolutions are in the body of a loop or a branch")
     for node in convolutions:
-        if (dtype := types[Ref(node)].dtype) not in ("float32", ""):
-            raise _Declined(f"{node} is {dtype}")
+        if (found := types[Ref(node)].dtype) not in ("float32", ""):
+            raise _Declined(f"{node} is {found}")
     transposes = sum(node.op == "transpose" for node in nodes)
     if not estimates.pays(types):
         raise _Declined(f"it would be no quicker, with its transposes: {transposes}")

@@ -81,7 +81,7 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         text, read = fitted.json(), context.sized_variables()
         if not (variant := self._variants.get((kind, text))):
             op = _StockCachedOp(mx.sym.load_json(text), self._flags)
-            variant = _Variant(op, context.accelerate)
+            variant = _Variant(op, context.accelerated)
             variant.op.is_np_sym = self.is_np_sym
         outputs = self._run(variant, args, kwargs)
         # Not before it has run, since shapes that do not fit leave the graph as it was.

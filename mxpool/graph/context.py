@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,6 +67,14 @@ class Types:
         #: The nodes that depend on a variable whose shape was given.
         self.anchored = graph.downstream(node for node in graph.variables if node.name in shapes)
 
+    def carried_to(self, graph: Graph) -> Types:
+        """For a graph that was rebuilt from this one's, with no change in any tensor's type."""
+        carried = copy.copy(self)
+        carried.graph = graph
+        carried.tensors = {graph.successor(Ref(*ref))[:2]: t for ref, t in self.tensors.items()}
+        carried.anchored = {graph.successor(Ref(node)).node for node in self.anchored}
+        return carried
+
     def __getitem__(self, ref: Ref) -> TensorType:
         return self.tensors.get((ref.node, ref.output)) or TensorType(None, None)
 
@@ -80,8 +90,13 @@ class Context:
     fuse: bool = True
     #: The only ones that the graph will run, if it is known that it is never differentiated.
     forward_passes: tuple[Pass, ...] = ()
-    #: Whether to try acceleration. Afterwards, whether the graph was accelerated.
+    #: Whether to try acceleration.
     accelerate: bool = False
+    #: What convolutions compute in, unless they say so themselves.
+    dtype: str = "float32"
+    #: What the passes have done, for the report; and whether that includes acceleration.
+    notes: list[str] = field(default_factory=list, init=False)
+    accelerated: bool = field(default=False, init=False)
     _inferred: list[Types] = field(default_factory=list, init=False)
 
     @classmethod
@@ -89,11 +104,21 @@ class Context:
         shapes = {name: array.shape for name, array in arrays.items()}
         return cls(on_gpu, shapes, {name: array.dtype for name, array in arrays.items()})
 
+    @property
+    def may_fuse(self) -> bool:
+        return self.fuse and not self.on_gpu and os.environ.get("MXPOOL_FUSION") != "0"
+
     def types(self, graph: Graph) -> Types:
         """Inferred again only if a pass has changed the graph."""
         if not self._inferred or self._inferred[-1].graph is not graph:
             self._inferred.append(Types(graph, self.shapes, self.dtypes))
         return self._inferred[-1]
+
+    def with_same_types(self, before: Graph, rebuilt: Graph) -> Graph:
+        """Gives `rebuilt`, whose types are now known without inference."""
+        if rebuilt is not before:
+            self._inferred.append(self.types(before).carried_to(rebuilt))
+        return rebuilt
 
     def sized_variables(self) -> set[str]:
         """Those whose lengths the passes' result may depend on, and not only their ranks."""

@@ -66,7 +66,7 @@ def _fitting(
                 symbol if fitted is graph else fitted.symbol(symbol), *args, **call.kwargs
             )
         except RuntimeError as error:  # simple_bind's, and the base of MXNetError
-            if not context.accelerate:
+            if not context.accelerated:
                 if needs_fitting(graph):
                     blame_layout(graph, context.shapes, error)
                 raise
@@ -75,7 +75,7 @@ def _fitting(
             executor._symbol = copy.deepcopy(symbol)
             executor._fused = context.fuse and fitted is not graph
             executor._sized = bool(context.sized_variables())
-            executor._accelerated = context.accelerate
+            executor._accelerated = context.accelerated
             return executor
         executor = fitted_bind(graph, call, accelerate=False)  # stock's, or stock's error
         acceleration.record(graph, False, f"for some inputs: {cause}")

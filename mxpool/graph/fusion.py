@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
+from collections.abc import Callable
 
 from mxpool.core.parameters import visible
+from mxpool.ops.elementwise import formula as f
+from mxpool.ops.elementwise.operators import FusedElementwise
 from mxpool.ops.registry import OPERATORS
 
-from . import patterns
+from . import patterns, precision
 from .context import Context, Types
+from .formulas import fuse_formulas
 from .ir import Graph, Node, Ref
 from .patterns import Candidate, Pattern
 
@@ -22,14 +25,30 @@ def may_fuse(graph: Graph) -> bool:
 
 def fuse(graph: Graph, context: Context) -> Graph:
     """The same computation, with the same variables in the same order and the same outputs."""
-    if context.on_gpu or not context.fuse or os.environ.get("MXPOOL_FUSION") == "0":
+    if not context.may_fuse:
         return graph
-    fused = _fused(graph, context.types(graph), any_slot=True)
-    if fused.variables == graph.variables:
-        return fused
-    # A chain's inputs come first in its fused node. If it was not a stage's first input, that can
-    # change the order of the variables, in which MXNet's callers pass their arrays.
-    return _fused(graph, context.types(graph), any_slot=False)
+    graph = _in_order(graph, context, _fused)
+    lone = bool(context.forward_passes or precision.asked(graph, context))
+    return context.with_same_types(graph, fuse_formulas(graph, context.types(graph), lone))
+
+
+def inline_formulas(graph: Graph, context: Context) -> Graph:
+    """Makes a formula the last stage of the convolution that it reads, if there is no gradient."""
+    return (
+        _in_order(graph, context, _inlined)
+        if context.forward_passes and context.may_fuse
+        else graph
+    )
+
+
+def _in_order(graph: Graph, context: Context, run: Callable[[Graph, Types, bool], Graph]) -> Graph:
+    """A chain's inputs come first in its fused node. If it was not a stage's first input, that can
+    change the order of the variables, in which MXNet's callers pass their arrays.
+    """
+    fused = run(graph, context.types(graph), True)
+    if fused.variables != graph.variables:
+        fused = run(graph, context.types(graph), False)
+    return context.with_same_types(graph, fused)
 
 
 def _fused(graph: Graph, types: Types, any_slot: bool) -> Graph:
@@ -66,6 +85,31 @@ def _fused(graph: Graph, types: Types, any_slot: bool) -> Graph:
                 fused = fused.replace(fused.inputs, None, **kept, **pattern.sets or {})
                 chains[node] = pattern.stage, fused
                 return fused if pattern.alone else None
+        return None
+
+    return graph.rebuilt(rebuild)
+
+
+def _inlined(graph: Graph, types: Types, any_slot: bool) -> Graph:
+    uses = Counter(ref.node for ref in graph.refs())
+
+    def rebuild(node: Node, inputs: list[Ref]) -> Node | None:
+        if node.op != FusedElementwise.name:
+            return None
+        for slot, ref in enumerate(node.inputs if any_slot else node.inputs[:1]):
+            source = inputs[slot].node
+            op = patterns.FUSED_CONVOLUTIONS.get(source.op) if source.operator else None
+            fits = types[ref].dtype in FusedElementwise.cpu_dtypes and uses[ref.node] == 1
+            if op and fits and "formula" not in source.attrs:
+                order = [slot, *(other for other in range(len(inputs)) if other != slot)]
+                renamed = [f.Operand(order.index(number)) for number in range(len(inputs))]
+                dtypes = [
+                    types[each].dtype for each in (*(node.inputs[n] for n in order), Ref(node))
+                ]
+                formula = f.applied(f.parse(node.attrs["formula"]), renamed)
+                operands = source.inputs + [inputs[number] for number in order[1:]]
+                fused = source.replace(operands, op, formula=repr(formula), dtypes=" ".join(dtypes))
+                return Node(op, node.name, fused.attrs, operands)
         return None
 
     return graph.rebuilt(rebuild)

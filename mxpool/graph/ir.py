@@ -117,6 +117,8 @@ class Graph:
     def __init__(self, heads: Iterable[Ref], attrs: dict[str, Any]) -> None:
         self.heads, self.attrs = list(heads), attrs
         self.nodes: list[Node] = []
+        #: If `rebuilt` made it: what has become of a tensor of the graph before.
+        self.successor: Callable[[Ref], Ref] = lambda ref: ref
         seen = set()
         stack = [(head.node, False) for head in reversed(self.heads)]
         while stack:
@@ -202,7 +204,11 @@ class Graph:
                 made[node] = now
             elif inputs != node.inputs:
                 made[node] = node.replace(inputs)
-        return Graph(map(new, self.heads), self.attrs) if made else self
+        if not made:
+            return self
+        result = Graph(map(new, self.heads), self.attrs)
+        result.successor = new
+        return result
 
     def json(self) -> str:
         numbers = {node: number for number, node in enumerate(self.nodes)}

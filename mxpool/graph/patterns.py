@@ -11,7 +11,12 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from mxpool.core import parsing
-from mxpool.ops.convolution.operators import Convolution, FusedConvolution
+from mxpool.ops.convolution.operators import (
+    Convolution,
+    Deconvolution,
+    FusedConvolution,
+    FusedDeconvolution,
+)
 from mxpool.ops.movement.operators import ConcatChannels, MoveChannels
 from mxpool.ops.norm.operators import FusedBatchNorm
 
@@ -80,17 +85,29 @@ def _activation(
     return Pattern("activation", tuple(ops.split()), when, after=after, keeps=keeps, sets=sets)
 
 
+#: The fused operator that can stand for each of these.
+FUSED_CONVOLUTIONS = {
+    **dict.fromkeys((Convolution.name, FusedConvolution.name), FusedConvolution.name),
+    **dict.fromkeys((Deconvolution.name, FusedDeconvolution.name), FusedDeconvolution.name),
+}
+
+
+def _convolution(plain: type[Convolution]) -> Pattern:
+    return Pattern(
+        "convolution",
+        (plain.name,),
+        lambda c: c.node.operator is not None,
+        starts=FUSED_CONVOLUTIONS[plain.name],
+        alone=False,
+        keeps=tuple(field.name for field in fields(plain.params)),
+    )
+
+
 _NORM = ("eps", "momentum", "fix_gamma", "use_global_stats")
 
 PATTERNS = (
-    Pattern(
-        "convolution",
-        (Convolution.name,),
-        lambda c: c.node.operator is not None,
-        starts=FusedConvolution.name,
-        alone=False,
-        keeps=tuple(field.name for field in fields(Convolution.params)),
-    ),
+    _convolution(Convolution),
+    _convolution(Deconvolution),
     Pattern(
         "norm",
         ("BatchNorm",),

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import mxnet as mx
 
-from . import acceleration, fusion, lowering, mismatches, substitutions
+from . import acceleration, fusion, lowering, mismatches, partition, precision, substitutions
 from .context import Context
+from .errors import cause_of
 from .ir import Graph, Node, Ref
 
 
@@ -36,9 +37,13 @@ def _declare_passes(graph: Graph, context: Context) -> Graph:
 PASSES = (
     GraphPass(mismatches.restore_flat_labels, mismatches.transposes_labels),
     GraphPass(substitutions.substitute, substitutions.may_substitute),
+    GraphPass(precision.replace_amp_casts, fusion.may_fuse),
     GraphPass(lowering.fall_back, lowering.may_fall_back),
     GraphPass(lowering.unfold_batch_norms, lowering.folds_batch),
     GraphPass(fusion.fuse, fusion.may_fuse),
+    GraphPass(precision.lower_precision, fusion.may_fuse),
+    GraphPass(fusion.inline_formulas, fusion.may_fuse),
+    GraphPass(partition.partition, fusion.may_fuse),
     GraphPass(_declare_passes, fusion.may_fuse),
 )
 
@@ -48,12 +53,17 @@ def needs_fitting(graph: Graph) -> bool:
 
 
 def fit(graph: Graph, context: Context) -> Graph:
+    context.dtype = acceleration.dtype
     fitted = acceleration.accelerate(graph, context) if context.accelerate else graph
-    context.accelerate = fitted is not graph
+    accelerated = fitted is not graph
     try:
         for run in [each.run for each in PASSES if each.applies(fitted)]:
             fitted = run(fitted, context)
-    except mx.MXNetError:
-        context.accelerate = False
+    except mx.MXNetError as error:
+        if accelerated:
+            acceleration.record(graph, False, f"it cannot be fused: {cause_of(error)}")
         return graph  # so that the error, when it runs, names the user's own nodes
+    context.accelerated = accelerated
+    if context.notes:
+        acceleration.record(graph, True, "; ".join(context.notes))
     return fitted

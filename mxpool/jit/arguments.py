@@ -71,15 +71,19 @@ def arrays_of(call: Value, count: int = ARRAYS) -> tuple[Value, ...]:
     return tuple(word(call, WORD["arrays"] + index, I8.as_pointer()) for index in range(count))
 
 
+def reals_of(kind: Any, call: Value) -> tuple[Value, ...]:
+    first, count = _FIRST + kind._fields.index("reals"), len(kind._field_defaults["reals"])
+    places = (memory.address(start_of(call), F64, first + index) for index in range(count))
+    return tuple(map(memory.load_constant, places))
+
+
 @staged
 def unpack(kind: Any, call: Value) -> tuple[Any, tuple[Value, ...]]:
     """The arguments, as the NamedTuple `kind`, and the addresses of the call's arrays."""
     start = start_of(call)
 
     def read(index: int, name: str) -> Any:
-        if name != "reals":
-            return word(start, index)
-        return tuple(word(start, index + i, F64) for i in range(len(kind._field_defaults[name])))
+        return reals_of(kind, call) if name == "reals" else word(start, index)
 
     return kind(*(read(*field) for field in enumerate(kind._fields, _FIRST))), arrays_of(call)
 

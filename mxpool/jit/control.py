@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
+from llvmlite.ir.values import MDValue
 from numba.core import cgutils
 
 from .vector import I64, Operand, Value, builder, each
@@ -50,11 +51,19 @@ def either(
 
 
 @contextmanager
-def counting(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-    """``for index in range(start, stop, step):``"""
+def counting(
+    start: Operand, stop: Operand, step: Operand = 1, *, unroll: bool = True
+) -> Iterator[Value]:
+    """``for index in range(start, stop, step):``, which the compiler may `unroll`."""
     bounds = (x.only if isinstance(x, Value) else I64(x) for x in (start, stop, step))
     with cgutils.for_range_slice(builder(), *bounds) as (index, _):
         yield Value(index)
+        latch = builder().block
+    if not unroll:
+        module = builder().module
+        loop = MDValue(module, [], name=str(len(module.metadata)))  # which must name itself
+        loop.operands = (loop, module.add_metadata(["llvm.loop.unroll.disable"]))
+        latch.terminator.set_metadata("llvm.loop", loop)
 
 
 class Variable:

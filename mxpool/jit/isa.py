@@ -23,6 +23,8 @@ class Isa:
     narrowest_mask: float
     #: Whether float16 converts in hardware.
     has_f16c: bool
+    #: Whether bfloat16 multiplies in hardware.
+    has_bfloat16: bool = False
 
 
 @cache
@@ -31,7 +33,7 @@ def target() -> Isa:
     features = {name[1:] for name in listed.split(",") if name.startswith("+")}
     f16c = "f16c" in features
     if features >= {"avx512f", "avx512bw", "avx512vl", "avx512dq"}:
-        return Isa("AVX-512", 64, 4, 8, f16c)
+        return Isa("AVX-512", 64, 4, 8, f16c, "avx512bf16" in features)
     if "avx2" in features:
         return Isa("AVX2", 32, 2, 32, f16c)
     return Isa("SSE", 16, 2, math.inf, f16c)

@@ -89,8 +89,10 @@ def stream(pointer: Value, value: Value) -> None:
     each(emit, pointer, value)
 
 
-def load_lanes(pointer: Value, lanes: int, count: Value) -> Value:
-    """Vectors whose first `count` lanes are loaded, and whose others are 0."""
+def load_lanes(pointer: Value, lanes: int, count: Value | None) -> Value:
+    """Vectors whose first `count` lanes are loaded, and whose others are 0. None loads all."""
+    if count is None:
+        return load(pointer, lanes)
     type_ = v.shaped(pointer.type.pointee, lanes)
 
     def masked(source: ir.Value, mask: ir.Value) -> ir.Value:
@@ -106,8 +108,10 @@ def load_lanes(pointer: Value, lanes: int, count: Value) -> Value:
     return each(emit, pointer, first_lanes(count, lanes))
 
 
-def store_lanes(pointer: Value, value: Value, count: Value) -> None:
-    """Store the first `count` lanes, and touch nothing else."""
+def store_lanes(pointer: Value, value: Value, count: Value | None) -> None:
+    """Store the first `count` lanes, and touch nothing else. None stores all."""
+    if count is None:
+        return store(pointer, value)
 
     def masked(to: ir.Value, x: ir.Value, mask: ir.Value) -> None:
         name = f"llvm.masked.store.{v.type_name(value.type)}.p0"
@@ -126,9 +130,9 @@ def fetch_increment(counter: Value) -> Value:
     return Value(builder().atomic_rmw("add", counter.only, I64(1), "acq_rel"))
 
 
-def prefetch(pointer: Value) -> None:
-    """Ask for these cache lines. Any address will do: a prefetch cannot fault."""
-    read, keep, data = I32(0), I32(3), I32(1)
+def prefetch(pointer: Value, level: int = 1) -> None:
+    """Ask for these lines, in that level of cache. Any address will do: a prefetch cannot fault."""
+    read, keep, data = I32(0), I32(4 - level), I32(1)
     bytes_ = address(pointer, I8)
     each(lambda x: v.call("llvm.prefetch.p0", ir.VoidType(), x, read, keep, data), bytes_)
 
@@ -162,8 +166,14 @@ def decode(stored: Value, dtype: str, element: ir.Type) -> Value:
     return stored.to(element)
 
 
-def encode(value: Value, dtype: str) -> Value:
-    """`value` as `dtype` stores it. Floats round to nearest even; integers keep their low bits."""
+def encode(value: Value, dtype: str, subnormals: bool = True) -> Value:
+    """`value` as `dtype` stores it. Floats round to nearest even; integers keep their low bits.
+
+    Without `subnormals` those may become 0, as they do in the processor's bfloat16 instructions.
+    """
+    if dtype == "bfloat16" and not subnormals and target().has_bfloat16:
+        name, halves = "llvm.x86.avx512bf16.cvtneps2bf16.512", v.shaped(I16, value.lanes)
+        return each(lambda x: v.call(name, halves, x), value)
     if dtype == "bfloat16":
         single = value.to(F32)
         raw = single.cast("bitcast", I32)

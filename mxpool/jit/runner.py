@@ -32,7 +32,7 @@ class Runner:
         """On the arrays at these addresses."""
         spaces = {Space.NOWHERE: [0], Space.INPUT: inputs}
         spaces[Space.OUTPUT] = spaces[Space.TOTAL] = outputs
-        if nbytes := self.routine.sizes[Space.SCRATCH]:
+        if nbytes := self.routine.scratch_bytes:
             scratch = np.empty(nbytes + _ALIGNMENT, np.uint8)
             spaces[Space.SCRATCH] = [scratch.ctypes.data + -scratch.ctypes.data % _ALIGNMENT]
         for step, handle in self._steps:

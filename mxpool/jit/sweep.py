@@ -5,6 +5,9 @@
 Such a kernel is written as its formula for one `Cell`. The sweep around it owns the loops, the last
 partial vector and the threads. Tasks depend only on the shape, so sums come out the same at any
 thread count.
+
+A `Matrix` may be a stack of planes, each with sums of its own. An array that is broadcast, or is
+some channels of a wider one, is `Strided`.
 """
 
 from __future__ import annotations
@@ -13,17 +16,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from mxpool.core.dtypes import DType
-from mxpool.core.launch import Launch
+from mxpool.core.launch import ARRAYS, Launch
 from mxpool.core.layout import ceil_div
 
 from . import memory, team
 from . import vector as v
-from .arguments import unpack
+from .arguments import table_of, unpack
 from .compiler import native
-from .control import Variable, counting, when
+from .control import Variable, counting, either, when
 from .isa import lanes
 from .staging import Static, staged
 from .team import Kernel
@@ -35,20 +39,28 @@ _SUMS = 2
 _AHEAD = 4096
 #: Enough rows that a task's sums are small beside its data.
 _LEAST_TASK_ROWS = 32
+#: The most constants that a launch may be given.
+NUMBERS = 12
 
 
 class _Arguments(NamedTuple):
     rows: Any
     channels: Any
     task_rows: Any
-    summed_tasks: Any  # of the sweep whose sums this one reads
-    reals: Any = (0.0,) * 6
+    # For each plane: this sweep's tasks, and those of the sweep whose sums it reads.
+    plane_tasks: Any
+    summed_tasks: Any
+    strides: Any = 0  # a table with a column per array: its pitch, and then the start of each plane
+    reals: Any = (0.0,) * NUMBERS
 
 
 class _Frame(NamedTuple):
     args: _Arguments
     arrays: tuple[Value, ...]
     task: Value
+    plane: Value
+    pitches: tuple[Value, ...]
+    starts: tuple[Value, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,20 +78,38 @@ class Cell:
         """The constants that the launch was given."""
         return [each.to(element) for each in self.frame.args.reals[:count]]
 
-    def load(self, array: Value) -> Value:
-        name, number = self.dtype.name, memory.ELEMENTS[self.dtype.accumulator]
-        memory.prefetch(memory.address(self._at(array, self.row, name), I8, _AHEAD))
-        return memory.decode(self._load(array, self.row, name), name, number)
+    def load(self, array: Value, dtype: DType | None = None) -> Value:
+        """`dtype` is the array's, if it is not the matrix's."""
+        dtype = dtype or self.dtype
+        place = self._in_array(array, dtype, self.column)
+        memory.prefetch(memory.address(place, I8, _AHEAD))
+        return _decoded(memory.load_lanes(place, lanes(), self.count), dtype)
 
-    def store(self, array: Value, value: Value) -> None:
-        self._store(array, self.row, value, self.dtype.name)
+    def load_one(self, array: Value, dtype: DType) -> Value:
+        """In every lane, from an array that has one value for each row."""
+        return _decoded(memory.load(self._in_array(array, dtype, 0)).splat(lanes()), dtype)
+
+    def store(self, array: Value, value: Value, dtype: DType | None = None) -> None:
+        dtype = dtype or self.dtype
+        self._store(self._in_array(array, dtype, self.column), value, dtype.name)
 
     def get(self, table: Value, row: Operand = 0) -> Value:
         """From a float32 table with a column per channel."""
-        return self._load(table, row, "float32")
+        return memory.load_lanes(self._in_table(table, row), lanes(), self.count)
 
     def put(self, table: Value, value: Value, row: Operand = 0) -> None:
-        self._store(table, row, value, "float32")
+        self._store(self._in_table(table, row), value, "float32")
+
+    def add_across(self, array: Value, term: Value) -> None:
+        """Sums the term over the row's channels, into a float32 array with a value for each row."""
+        if self.count is not None:
+            term = v.where(memory.first_lanes(self.count, lanes()), term, 0.0)
+        while (half := term.lanes // 2) > 0:
+            term = term.shuffle(range(half)) + term.shuffle(range(half, 2 * half))
+        place = memory.address(array, F32, self.frame.plane * self.frame.args.rows + self.row)
+        memory.store(
+            place, either(self.column > 0, lambda: term + memory.load(place), lambda: term)
+        )
 
     def add_to(self, sums: Value, *terms: Value) -> None:
         """Add each term to one of the task's float64 sums."""
@@ -87,31 +117,31 @@ class Cell:
             place = _sum_at(self.frame, sums, self.frame.task, index, self.column)
             memory.store(place, memory.load(place, lanes()) + term.to(F64))
 
-    def totals(self, sums: Value) -> list[Value]:
-        """The sums of an earlier sweep, over all its tasks."""
-        totals = [Variable(v.constant(0, F64, lanes())) for _ in range(_SUMS)]
-        with counting(0, self.frame.args.summed_tasks) as task:
+    def totals(self, sums: Value, count: int = _SUMS) -> list[Value]:
+        """The sums of an earlier sweep, over all its tasks in this plane."""
+        totals = [Variable(v.constant(0, F64, lanes())) for _ in range(count)]
+        tasks = self.frame.args.summed_tasks
+        with counting(self.frame.plane * tasks, (self.frame.plane + 1) * tasks) as task:
             for index, total in enumerate(totals):
                 place = _sum_at(self.frame, sums, task, index, self.column)
                 total.value += memory.load(place, lanes())
         return [total.value for total in totals]
 
-    def _at(self, array: Value, row: Operand, dtype: str) -> Value:
-        offset = self.frame.args.channels * row
-        return memory.address(array, memory.ELEMENTS[dtype], offset, self.column)
+    def _in_array(self, array: Value, dtype: DType, column: Operand) -> Value:
+        frame = self.frame
+        number = next(n for n, each in enumerate(frame.arrays) if each is array)
+        row = frame.starts[number] + frame.pitches[number] * self.row
+        return memory.address(array, memory.ELEMENTS[dtype.name], row, column)
 
-    def _load(self, array: Value, row: Operand, dtype: str) -> Value:
-        place = self._at(array, row, dtype)
-        if self.count is None:
-            return memory.load(place, lanes())
-        return memory.load_lanes(place, lanes(), self.count)
+    def _in_table(self, table: Value, row: Operand) -> Value:
+        return memory.address(table, F32, self.frame.args.channels * row, self.column)
 
-    def _store(self, array: Value, row: Operand, value: Value, dtype: str) -> None:
-        place, stored = self._at(array, row, dtype), memory.encode(value.splat(lanes()), dtype)
-        if self.count is None:
-            memory.store(place, stored)
-        else:
-            memory.store_lanes(place, stored, self.count)
+    def _store(self, place: Value, value: Value, dtype: str) -> None:
+        memory.store_lanes(place, memory.encode(value.splat(lanes()), dtype), self.count)
+
+
+def _decoded(stored: Value, dtype: DType) -> Value:
+    return memory.decode(stored, dtype.name, memory.ELEMENTS[dtype.accumulator])
 
 
 def _sum_at(frame: _Frame, sums: Value, task: Value, index: int, column: Operand) -> Value:
@@ -120,7 +150,8 @@ def _sum_at(frame: _Frame, sums: Value, task: Value, index: int, column: Operand
     return memory.address(sums, F64, (task * _SUMS + index) * padded, column)
 
 
-#: Takes a Cell and then the step's arrays. One that is named `sums` comes last, and starts at 0.
+#: Takes a Cell and then the step's arrays. One that is named `sums` comes last, and starts at 0. It
+#: is a function, or a frozen dataclass that can be called and lists those names as `arrays`.
 Formula = Callable[..., None]
 
 
@@ -130,18 +161,25 @@ class _KernelKey(Static):
     dtype: DType
 
     def __repr__(self) -> str:
-        return f"{self.formula.__module__}.{self.formula.__name__} in {self.dtype.name}"
+        name = getattr(self.formula, "__name__", self.formula)
+        return f"{self.formula.__module__}.{name} in {self.dtype.name}"
 
     @property
     def arrays(self) -> tuple[str, ...]:
-        code = self.formula.__code__
-        return code.co_varnames[1 : code.co_argcount]
+        if not (code := getattr(self.formula, "__code__", None)):
+            return tuple(self.formula.arrays)  # type: ignore[attr-defined]
+        return tuple(code.co_varnames[1 : code.co_argcount])
 
 
 @staged
 def _open(key: _KernelKey, call: Value, task: Value) -> _Frame:
-    args, arrays = unpack(_Arguments, call)
-    frame = _Frame(args, arrays[: len(key.arrays)], task)
+    (args, arrays), count = unpack(_Arguments, call), len(key.arrays)
+    plane, strides = task // args.plane_tasks, table_of(call, args.strides)
+    pitches, starts = (
+        tuple(memory.word(line, number) for number in range(count))
+        for line in (strides, memory.address(strides, I64, (plane + 1) * ARRAYS))
+    )
+    frame = _Frame(args, arrays[:count], task, plane, pitches, starts)
     if key.arrays[-1] == "sums":
         start, end = (_sum_at(frame, frame.arrays[-1], each, 0, 0) for each in (task, task + 1))
         memory.clear(start, end.cast("ptrtoint", I64) - start.cast("ptrtoint", I64))
@@ -162,21 +200,29 @@ def _sweep_row(key: _KernelKey, frame: _Frame, row: Value) -> None:
 def sweep(key: _KernelKey) -> Kernel:
     def kernel(call: Any, task: int) -> None:
         frame = _open(key, call, task)
-        first = task * frame.args.task_rows
+        first = (task - frame.plane * frame.args.plane_tasks) * frame.args.task_rows
         for row in range(first, min(first + frame.args.task_rows, frame.args.rows)):
             _sweep_row(key, frame, row)
 
     return kernel
 
 
+class Strided(NamedTuple):
+    """Where the rows of one of a step's arrays lie, in elements."""
+
+    pitch: int  # from one row to the next
+    starts: Any = 0  # of each plane
+
+
 class Matrix(NamedTuple):
     rows: int
     channels: int
     dtype: DType
+    planes: int = 1
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.channels * self.dtype.itemsize
+        return self.planes * self.rows * self.channels * self.dtype.itemsize
 
     @property
     def task_rows(self) -> int:
@@ -184,24 +230,54 @@ class Matrix(NamedTuple):
         return max(fitting, _LEAST_TASK_ROWS)
 
     @property
-    def tasks(self) -> int:
+    def plane_tasks(self) -> int:
         return ceil_div(self.rows, self.task_rows)
 
     @property
+    def sum_nbytes(self) -> int:
+        """From a task's first sums to its second."""
+        return v.round_up(self.channels, lanes()) * 8
+
+    @property
     def sums_nbytes(self) -> int:
-        return self.tasks * _SUMS * v.round_up(self.channels, lanes()) * 8
+        return self.planes * self.plane_tasks * _SUMS * self.sum_nbytes
 
-    def per_element(self, formula: Formula, numbers: Sequence[float] = ()) -> Launch:
+    def per_element(
+        self,
+        formula: Formula,
+        numbers: Sequence[float] = (),
+        strides: Sequence[Strided | None] = (),
+    ) -> Launch:
+        """`strides` are those of the first arrays. The others have the matrix's shape."""
         microseconds = 2 * self.nbytes / team.BYTES_PER_US
-        return self._launch(formula, self.rows, numbers, microseconds)
+        return self._launch(
+            _KernelKey(formula, self.dtype), self.rows, numbers, strides, microseconds
+        )
 
-    def per_channel(self, formula: Formula, numbers: Sequence[float] = ()) -> Launch:
-        """A formula for tables alone, which may read the totals of this matrix's sums."""
-        return self._launch(formula, 1, numbers, 0)
+    def per_channel(
+        self, formula: Formula, numbers: Sequence[float] = (), dtype: DType | None = None
+    ) -> Launch:
+        """A formula for one row of each plane, which may read the totals of this matrix's sums.
+
+        `dtype` is that of its arrays, if not the matrix's.
+        """
+        return self._launch(_KernelKey(formula, dtype or self.dtype), 1, numbers, (), 0)
 
     def _launch(
-        self, formula: Formula, rows: int, numbers: Sequence[float], microseconds: float
+        self,
+        key: _KernelKey,
+        rows: int,
+        numbers: Sequence[float],
+        strides: Sequence[Strided | None],
+        microseconds: float,
     ) -> Launch:
-        kernel = native(sweep, _KernelKey(formula, self.dtype))
-        args = _Arguments(rows, self.channels, self.task_rows, self.tasks, numbers)
-        return team.launch(kernel, ceil_div(rows, self.task_rows), microseconds, args)
+        table = np.zeros((1 + self.planes, ARRAYS), np.int64)
+        table[0] = self.channels
+        if self.planes > 1:
+            table[1:] = np.arange(self.planes)[:, None] * (rows * self.channels)
+        for number, given in enumerate(strides):
+            if given:
+                table[0, number], table[1:, number] = given
+        kernel, tasks = native(sweep, key), ceil_div(rows, self.task_rows)
+        args = _Arguments(rows, self.channels, self.task_rows, tasks, self.plane_tasks, 0, numbers)
+        return team.launch(kernel, self.planes * tasks, microseconds, args, strides=table)

@@ -235,6 +235,12 @@ def math(name: str, first: Value, *rest: Operand) -> Value:
     return each(lambda *xs: call(f"llvm.{name}.{type_name(type_)}", type_, *xs), *operands)
 
 
+def dot_pairs(a: Value, b: Value, total: Value) -> Value:
+    """Each int32 lane holds two bfloat16. Adds their two products to that lane of `total`."""
+    name = "llvm.x86.avx512bf16.dpbf16ps.512"
+    return each(lambda *xs: call(name, total.type, *xs), total, a, b)
+
+
 def across_lanes(operation: str, value: Value) -> Value:
     """One of LLVM's reductions of a vector of integers to a scalar, such as "or"."""
     name = f"llvm.vector.reduce.{operation}.{type_name(value.type)}"

@@ -74,12 +74,11 @@ class _Node:
         node = self._signature
         pairs = zip(node.arrays, shapes, strict=False)
         known = {name: tuple(shape) for name, shape in pairs if shape is not None}
-        if node.outputs[0] in known:  # every operator keeps the rank of its first input
-            known.setdefault(node.inputs[0], (UNKNOWN,) * len(known[node.outputs[0]]))
-        if node.inputs[0] not in known:
-            return protocol.Shapes([])
-        inferred = infer_shapes(self._operator, self._params, known)
-        return protocol.Shapes([inferred[name] for name in node.arrays])
+        inferred = infer_shapes(self._operator, self._params, node, known)
+        found = {
+            number: inferred[name] for number, name in enumerate(node.arrays) if name in inferred
+        }
+        return protocol.Shapes(list(found), list(found.values()))
 
     def dtypes(self, dtypes: list[int]) -> protocol.Dtypes:
         arrays = self._signature.arrays
@@ -168,8 +167,8 @@ def _step(step: Step) -> protocol.Step:
 
 
 def _record(routine: Routine, passes: int) -> protocol.Routine:
-    sizes, steps = (routine.sizes[Space.SCRATCH], routine.sizes[Space.CACHE]), routine.steps
-    return protocol.Routine(passes, routine.format, *sizes, routine.cache_key, [*map(_step, steps)])
+    steps = [*map(_step, routine.steps)]
+    return protocol.Routine(passes, routine.format, routine.scratch_bytes, routine.caches, steps)
 
 
 def _answer(request: bytes) -> bytes:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from mxpool.core.launch import SCRATCH_BYTES, Call
 from mxpool.core.layout import Shape
-from mxpool.core.routine import Array, CacheKey, Lazy, Pass, Space, When
+from mxpool.core.routine import Array, Cache, Lazy, Pass, Space, When
 
 #: By MXNet's type flag.
 DTYPES = (
@@ -49,8 +49,9 @@ class Signature(NamedTuple):
 
 
 class Shapes(NamedTuple):
-    """Of the inputs and then the outputs, or nothing if too little is known."""
+    """Those of the arrays whose rank is known."""
 
+    arrays: Sequence[int]
     shapes: Sequence[Shape]
 
 
@@ -82,8 +83,7 @@ class Routine(NamedTuple):
     passes: int  # bit i says that it serves Pass(i)
     format: int
     scratch_bytes: int
-    cache_bytes: int
-    cache_key: CacheKey
+    caches: Sequence[Cache]
     steps: Sequence[Step]
 
 
@@ -147,7 +147,7 @@ def encode(value: Any) -> bytes:
 
 
 def _layouts() -> Iterator[str]:
-    records = (Attribute, Signature, Shapes, Dtypes, Resource, Lazy, Array, Step, CacheKey, Routine)
+    records = (Attribute, Signature, Shapes, Dtypes, Resource, Lazy, Array, Step, Cache, Routine)
     for record in (*records, Plan, DirectCall):
         yield f"{record.__name__}: {', '.join(record._fields)}"
     for enum in (Pass, Space, When):

@@ -7,22 +7,26 @@ from typing import Any
 
 from mxpool.core.operator import Operator
 
-from .convolution.operators import Convolution, Deconvolution, FusedConvolution
+from .convolution.operators import Convolution, Deconvolution, FusedConvolution, FusedDeconvolution
+from .elementwise.operators import Fork, FusedElementwise
 from .movement.borders import Crop, Pad
 from .movement.operators import ConcatChannels, DepthToSpace, MoveChannels, SpaceToDepth
 from .norm.operators import FusedBatchNorm
 from .pooling.operators import AdaptiveAvgPooling2D, MaxUnpool, Pooling
 from .regions.operators import PSROIPooling, ROIAlign, ROIPooling
 from .resize.operators import BilinearResize2D, UpSampling
+from .subgraph.operators import FusedSubgraph
 
 _ALL: tuple[Operator[Any], ...] = (
     *(Pooling(), AdaptiveAvgPooling2D(), MaxUnpool()),
     *(ROIPooling(), ROIAlign(), PSROIPooling(), BilinearResize2D(), UpSampling()),
-    *(Convolution(), Deconvolution(), FusedConvolution(), FusedBatchNorm()),
+    *(Convolution(), Deconvolution(), FusedConvolution(), FusedDeconvolution()),
+    *(FusedBatchNorm(), FusedElementwise(), Fork()),
     *(ConcatChannels(), MoveChannels()),
     *(Pad(), Crop(), DepthToSpace(), SpaceToDepth()),
 )
 OPERATORS = {operator.name: operator for operator in _ALL}
+OPERATORS[FusedSubgraph.name] = FusedSubgraph(OPERATORS)
 
 
 def operator_for(name: str, attributes: Mapping[str, str]) -> Operator[Any] | None:

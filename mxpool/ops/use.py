@@ -15,9 +15,15 @@ from mxpool.core.operator import Operator, Plan, Shapes, Signature
 from mxpool.core.routine import Pass, Routine, Space
 
 
-def infer_shapes(operator: Operator[Any], params: Any, known: Shapes) -> dict[str, Shape]:
+def infer_shapes(
+    operator: Operator[Any], params: Any, signature: Signature, known: Shapes
+) -> dict[str, Shape]:
     """Applies the operator's rules until they tell nothing more."""
     shapes, before = dict(known), None
+    if operator.keeps_rank and signature.inputs[0] not in known:
+        if signature.outputs[0] not in known:
+            return shapes
+        shapes[signature.inputs[0]] = (UNKNOWN,) * len(known[signature.outputs[0]])
     while shapes != before:
         before = dict(shapes)
         for name, needed in operator.shapes(params, before).items():
@@ -65,7 +71,7 @@ class Use:
     ) -> Use:
         """Given the inputs' shapes and dtypes."""
         all_shapes = infer_shapes(
-            operator, params, dict(zip(signature.inputs, shapes, strict=True))
+            operator, params, signature, dict(zip(signature.inputs, shapes, strict=True))
         )
         all_dtypes = infer_dtypes(signature, dict(zip(signature.inputs, dtypes, strict=True)))
         return cls(operator, params, signature, all_shapes, all_dtypes, gpu)
@@ -89,11 +95,21 @@ class Use:
         records = pass_ is not Pass.INFER and hidden and differentiated and plan.has_gradient
         return Pass.RECORD if records else Pass.INFER
 
-    def routine(self, pass_: Pass, format_: int = 0, may_add: bool = False) -> Routine:
-        """With `may_add`, a gradient's routine honours ``grad_req='add'``."""
+    def routine(
+        self,
+        pass_: Pass,
+        format_: int = 0,
+        may_add: bool = False,
+        pitches: Mapping[str, int] | None = None,
+    ) -> Routine:
+        """With `may_add`, a gradient's routine honours ``grad_req='add'``.
+
+        `pitches` are for some of `Plan.sliceable`.
+        """
         node = self.signature
         if not pass_.is_backward and pass_ is not Pass.TANGENT:
             routine = Routine(node.inputs, node.outputs + node.hidden, pass_, format_)
+            routine.pitches = pitches or {}
             if not self._is_empty:
                 self.plan.forward(routine)
             return routine

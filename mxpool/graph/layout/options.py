@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from mxpool.core.dtypes import dtype_name
 from mxpool.core.layout import LAYOUTS, Layout
+from mxpool.ops.elementwise.params import FLOAT_DTYPES
 
 from ..errors import GraphError
 from . import axes as ax
@@ -16,6 +19,15 @@ Choices = str | Sequence[str] | Mapping[str, str]
 
 SIDES = {"channels_last": True, "channels_first": False}
 CHOICES = (*SIDES, "unchanged", *LAYOUTS)
+#: On a convolution that is to compute in a dtype other than that of its arrays.
+COMPUTES_IN = "__computes_in__"
+
+
+def compute_dtype(given: Any) -> str:
+    """The name of a `dtype` option."""
+    if (name := dtype_name(given)) not in FLOAT_DTYPES:
+        raise GraphError(f"dtype is {given!r}, but must be {' or '.join(FLOAT_DTYPES)}")
+    return name
 
 
 @dataclass(frozen=True)
@@ -25,8 +37,11 @@ class Goal:
     last: bool
     input_layout: Choices
     output_layout: Choices
+    #: What its convolutions are to compute in.
+    dtype: str = field(default="float32", kw_only=True)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", compute_dtype(self.dtype))
         for option in ("input_layout", "output_layout"):
             given = getattr(self, option)
             listed = given if isinstance(given, list | tuple) else [given]

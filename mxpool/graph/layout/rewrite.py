@@ -18,7 +18,7 @@ from . import axes as ax
 from .axes import Order
 from .builder import Builder, NodeVisit, Tensor
 from .inputs import Evidence, image_layout, input_names
-from .options import SIDES, Goal
+from .options import COMPUTES_IN, SIDES, Goal
 from .outputs import named_as_before
 from .table import rule_for
 
@@ -158,6 +158,11 @@ def rewrite(symbol: Any, goal: Goal, variables: Variables | None = None) -> Rewr
         reason = f"output {name!r} is {layout or 'not an image, so it is returned as it was'}"
         heads.append(builder.stored(replace(tensor, axes=axes), order, reason))
     graph = named_as_before(heads, flow.outputs, builder)
+    for node in graph.nodes:
+        if node.op in ("Convolution", "Deconvolution") and not goal.last:
+            node.attrs.pop(COMPUTES_IN, None)
+        elif node.op in ("Convolution", "Deconvolution") and goal.dtype != "float32":
+            node.attrs[COMPUTES_IN] = goal.dtype
     if not goal.last:
         for node in graph.nodes:
             if any(inner.fallback_layout for inner in node.nested()):

@@ -95,11 +95,12 @@ List joined(List in, const List& out) {
 bool infer_shape(const Operator& op, const NodeAttrs& attrs, ShapeVector* in, ShapeVector* out) {
   const auto all =
       Request(op.name).with("shapes", joined(*in, *out)).about(attrs.dict).ask<Shapes>();
-  for (size_t index = 0; index < all->shapes.size(); ++index) {
-    auto& shape = index < in->size() ? (*in)[index] : out->at(index - in->size());
+  for (size_t index = 0; index < all->arrays.size(); ++index) {
+    const size_t array = all->arrays[index];
+    auto& shape = array < in->size() ? (*in)[array] : out->at(array - in->size());
     shape.assign(all->shapes[index].begin(), all->shapes[index].end());
   }
-  return !all->shapes.empty();
+  return all->arrays.size() == in->size() + out->size();
 }
 
 bool infer_type(const Operator& op, const NodeAttrs& attrs, Ints* in, Ints* out) {

@@ -88,9 +88,9 @@ MXPOOL_EXPORT const char* mxpool_layouts() {
 #define STRUCT(Name) #Name ": " + std::string(Name::kFields) + placement < Name>() + '\n'
   static const std::string text =
       RECORD(Attribute) + RECORD(Signature) + RECORD(Shapes) + RECORD(Dtypes) + RECORD(Resource) +
-      RECORD(Lazy) + RECORD(Array) + RECORD(Step) + RECORD(CacheKey) + RECORD(Routine) +
-      RECORD(Plan) + RECORD(DirectCall) + ENUM(Pass) + ENUM(Space) + ENUM(When) + STRUCT(Call) +
-      STRUCT(Keywords) + STRUCT(Results) + "scratch: " + std::to_string(Call::kScratchBytes);
+      RECORD(Lazy) + RECORD(Array) + RECORD(Step) + RECORD(Cache) + RECORD(Routine) + RECORD(Plan) +
+      RECORD(DirectCall) + ENUM(Pass) + ENUM(Space) + ENUM(When) + STRUCT(Call) + STRUCT(Keywords) +
+      STRUCT(Results) + "scratch: " + std::to_string(Call::kScratchBytes);
   return text.c_str();
 }
 

@@ -53,8 +53,9 @@ struct Signature {
 
 struct Shapes {
   static constexpr const char* kRequest = "shapes";
+  Numbers arrays;
   std::vector<Lengths> shapes;
-  MXPOOL_FIELDS(shapes)
+  MXPOOL_FIELDS(arrays, shapes)
 };
 
 struct Dtypes {
@@ -118,19 +119,20 @@ struct Step {
   MXPOOL_FIELDS(entry, arguments, parallel, failure, resource, lazy, when, output, arrays)
 };
 
-struct CacheKey {
+struct Cache {
+  size_t bytes;
   std::string description;
   size_t weight;
   Numbers compared;
-  MXPOOL_FIELDS(description, weight, compared)
+  MXPOOL_FIELDS(bytes, description, weight, compared)
 };
 
 struct Routine {
   int64_t passes, format;
-  size_t scratch_bytes, cache_bytes;
-  CacheKey cache_key;
+  size_t scratch_bytes;
+  std::vector<Cache> caches;
   std::vector<Step> steps;
-  MXPOOL_FIELDS(passes, format, scratch_bytes, cache_bytes, cache_key, steps)
+  MXPOOL_FIELDS(passes, format, scratch_bytes, caches, steps)
 
   bool serves(Pass pass) const { return passes >> pass & 1; }
 };

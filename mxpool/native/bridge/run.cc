@@ -65,7 +65,8 @@ void* handle_of(const Lazy& lazy) {
   return std::atomic_compare_exchange_strong(&lazy.handle, &known, own) ? made : known.get();
 }
 
-bool is_due(const Step& step, const Requests& requests, bool stale) {
+template <class Memory>
+bool is_due(const Step& step, const Requests& requests, const Memory& memory) {
   switch (step.when) {
     case kWanted:
       return requests[step.output] != kNullOp;
@@ -74,19 +75,19 @@ bool is_due(const Step& step, const Requests& requests, bool stale) {
     case kOverwritten:
       return requests[step.output] != kAddTo;
     case kStale:
-      return stale;
+      return memory.is_stale(step.output);
     default:
       return true;
   }
 }
 
-// `memory` gives each array's address, and whether the weight cache is stale.
+// `memory` gives each array's address, and whether a weight cache is stale.
 template <class Memory>
 void run_steps(const Operator& op, const Routine& routine, const Requests& requests, Memory& memory,
                int threads, void* stream) {
   alignas(128) char scratch[Call::kScratchBytes];
   for (const Step& step : routine.steps) {
-    if (!is_due(step, requests, memory.is_stale())) continue;
+    if (!is_due(step, requests, memory)) continue;
     Call call{step.arguments.data(), handle_of(step.lazy), false, stream,
               step.parallel ? threads : 1};
     call.scratch = scratch;
@@ -108,15 +109,18 @@ void run_steps(const Operator& op, const Routine& routine, const Requests& reque
   }
 }
 
-// One per thread, as large as the largest routine has needed, so that its pages stay mapped.
-char* thread_scratch(size_t bytes) {
+// One per thread, as large as the largest routine has needed, so that its pages stay mapped. What
+// is too large to keep lasts for one run.
+std::shared_ptr<char> thread_scratch(size_t bytes) {
+  constexpr size_t kMostKept = 512 << 20;
+  if (bytes > kMostKept) return allocate(bytes);
   thread_local std::shared_ptr<char> memory;
   thread_local size_t size = 0;
   if (bytes > size) {
     memory.reset(), size = 0;
     memory = allocate(bytes), size = bytes;
   }
-  return memory.get();
+  return memory;
 }
 
 // The arrays of one run. Each is touched only when a step first needs it.
@@ -130,15 +134,16 @@ class CpuMemory {
         formatted_(format),
         scratch_(routine.scratch_bytes ? thread_scratch(routine.scratch_bytes) : nullptr),
         found_(inputs.size() + 2 * outputs.size()) {
-    if (routine.cache_bytes) cache_.emplace(routine, inputs, plain_);
+    caches_.reserve(routine.caches.size());
+    for (const Cache& cache : routine.caches) caches_.emplace_back(cache, inputs, plain_);
   }
 
-  bool is_stale() const { return cache_ && cache_->is_stale(); }
+  bool is_stale(size_t cache) const { return caches_[cache].is_stale(); }
 
   const void* start(const Array& array) {
-    if (array.space == kScratch) return scratch_;
-    if (array.space == kCache) return cache_->data();
+    if (array.space == kScratch) return scratch_.get();
     const size_t number = array.number;
+    if (array.space == kCache) return caches_[number].data();
     if (array.space == kInput) {
       const void*& found = found_[number];
       return found ? found : found = buffers_for(inputs_[number]).read(inputs_[number]);
@@ -159,7 +164,7 @@ class CpuMemory {
 
   void finish() {
     formatted_.finish(), plain_.finish();
-    if (cache_) cache_->publish();
+    for (const WeightCache& cache : caches_) cache.publish();
   }
 
  private:
@@ -179,8 +184,8 @@ class CpuMemory {
   const Arrays &inputs_, &outputs_;
   const Requests& requests_;
   Buffers formatted_, plain_{{}};
-  char* scratch_;
-  std::optional<WeightCache> cache_;
+  std::shared_ptr<char> scratch_;
+  std::vector<WeightCache> caches_;
   std::vector<const void*> found_;  // each input, and then each output and its total
 };
 
@@ -190,7 +195,7 @@ struct GpuMemory {
   const Blobs &inputs, &outputs;
   const Requests& requests;
 
-  bool is_stale() const { return false; }
+  bool is_stale(size_t) const { return false; }
 
   const void* start(const Array& array) const {
     if (array.space == kInput) return inputs[array.number].dptr_;

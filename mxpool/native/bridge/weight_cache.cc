@@ -39,11 +39,11 @@ std::shared_ptr<char> allocate(size_t bytes) {
   return {static_cast<char*>(memory), std::free};
 }
 
-WeightCache::WeightCache(const Routine& routine, const Arrays& inputs, Buffers& buffers)
-    : weight_(inputs[routine.cache_key.weight]) {
+WeightCache::WeightCache(const Cache& cache, const Arrays& inputs, Buffers& buffers)
+    : weight_(inputs[cache.weight]) {
   const size_t version = weight_.version();
   std::vector<std::pair<const char*, size_t>> compared;
-  for (const uint32_t index : routine.cache_key.compared) {
+  for (const uint32_t index : cache.compared) {
     const NDArray& input = inputs[index];
     compared.emplace_back(static_cast<const char*>(buffers.read(input)), bytes_of(input));
   }
@@ -52,7 +52,7 @@ WeightCache::WeightCache(const Routine& routine, const Arrays& inputs, Buffers& 
       return then.compare(0, then.size(), now.first, now.second) == 0;
     };
     return entry->version == version && entry->offset == weight_.byte_offset() &&
-           entry->description == routine.cache_key.description &&
+           entry->description == cache.description &&
            std::equal(compared.begin(), compared.end(), entry->compared.begin(),
                       entry->compared.end(), same);
   };
@@ -64,11 +64,8 @@ WeightCache::WeightCache(const Routine& routine, const Arrays& inputs, Buffers& 
   }
   stale_ = entry_ == nullptr;
   if (!stale_) return;
-  entry_ = std::make_shared<Entry>(Entry{routine.cache_key.description,
-                                         weight_.byte_offset(),
-                                         version,
-                                         {},
-                                         allocate(routine.cache_bytes)});
+  entry_ = std::make_shared<Entry>(
+      Entry{cache.description, weight_.byte_offset(), version, {}, allocate(cache.bytes)});
   for (const auto& values : compared) entry_->compared.emplace_back(values.first, values.second);
 }
 

@@ -12,7 +12,7 @@ std::shared_ptr<char> allocate(size_t bytes);
 
 class WeightCache {
  public:
-  WeightCache(const Routine& routine, const Arrays& inputs, Buffers& buffers);
+  WeightCache(const Cache& cache, const Arrays& inputs, Buffers& buffers);
   bool is_stale() const { return stale_; }
   char* data() const { return entry_->memory.get(); }
   // Once it has been written, later calls may use it.

@@ -18,12 +18,13 @@ from mxpool.backends.onednn.primitives import (
     reorder,
     tensor,
 )
-from mxpool.core.dtypes import DType
+from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.layout import Shape, strides_of
 from mxpool.core.routine import NOTHING, Array, Routine
-from mxpool.ops.norm.params import EpilogueParams
+from mxpool.ops.elementwise.plans import Tensor
 
 from .params import ConvolutionParams
+from .tail import Map, Tail
 
 
 def _channels_second(items: Shape) -> Shape:
@@ -38,29 +39,39 @@ class Forward(NamedTuple):
     nbytes: int
     #: Adds steps: (routine, weight, a scale per filter or NOTHING, packed).
     pack: Callable[[Routine, Array, Array, Array], None]
-    #: Adds steps: (routine, x, packed, bias, residual, y).
-    run: Callable[[Routine, Array, Array, Array, Array, Array], None]
-    #: Whether `run` applies an activation that `keeps_nan`. If not, the caller must.
-    keeps_nan: bool = False
+    #: Adds steps: (routine, x, packed, bias).
+    run: Callable[[Routine, Map, Array, Array], None]
 
 
 class Direct:
+    """The other methods are subclasses, which leave to this one the passes they cannot take."""
+
+    #: Whether the x of a forward pass may have a pitch.
+    reads_slices = False
+
     def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
-        self.params, self.dtype = params, dtype
-        self._x, self._y = (
-            tensor(_channels_second(shape), dtype, _channels_second(strides_of(shape)))
-            for shape in (data, params.output_shape(data))
-        )
-        dims, strides = self.weight_axes = self._weight_axes(data, params.transposed)
-        self._weight, self._any_weight = tensor(dims, dtype, strides), tensor(dims, dtype)
-        self._convolution_axes = self._weight_axes(data, transposed=False)
+        self.params, self.data, self.dtype = params, data, dtype
+        self.weight_dtype = DTYPES[getattr(params, "weight_dtype", None) or dtype.name]
+        self.result = Tensor(params.output_shape(data), dtype)
+        dims, _ = self.weight_axes = self._weight_axes(data, params.transposed)
         self._filters = dims[: -1 - params.rank]
         # oneDNN 3.2's 1x1 kernels copy a strided input to scratch memory. With less than a vector
         # of channels, the weights' gradient on AVX2 then comes out wrong, or hangs.
         copied = params.num_filter if params.transposed else data[-1]
         self._avoids_1x1 = max(params.stride) > 1 and copied // params.num_group % 16 != 0
-        padding = tuple(params.padding(axis, length) for axis, length in enumerate(data[1:-1]))
-        self._window = (params.stride, tuple(step - 1 for step in params.dilate), padding, padding)
+        self.padding = pad = tuple(params.padding(*each) for each in enumerate(data[1:-1]))
+        self._window = (params.stride, tuple(step - 1 for step in params.dilate), pad, pad)
+
+    def _feature_map(self, shape: Shape) -> Handle:
+        return tensor(_channels_second(shape), self.dtype, _channels_second(strides_of(shape)))
+
+    @property
+    def _x(self) -> Handle:
+        return self._feature_map(self.data)
+
+    @property
+    def _y(self) -> Handle:
+        return self._feature_map(self.result.shape)
 
     def _weight_axes(self, data: Shape, transposed: bool) -> tuple[Shape, Shape]:
         """Lengths and strides in oneDNN's order: groups if any, filters, channels, taps."""
@@ -91,41 +102,46 @@ class Direct:
             primitive.avoid("jit_1x1")
         return primitive
 
-    def _followed_by(self, epilogue: EpilogueParams) -> Handle:
+    def _followed_by(self, tail: Tail) -> Handle:
         settings, post_ops = new_attributes(), Handle("post_ops", "post_ops_create")
-        if epilogue.add_residual:
+        if tail.residual != NOTHING:
             post_ops.set("post_ops_append_binary", dnnl.BINARY_ADD, self._y)
-        if epilogue.act_type and not epilogue.keeps_nan:
-            slope = epilogue.slope if epilogue.act_type == "leaky" else 0.0
+        if (activation := tail.activation).act_type and not activation.keeps_nan:
+            slope = activation.slope if activation.act_type == "leaky" else 0.0
             post_ops.set("post_ops_append_eltwise", dnnl.ELTWISE_RELU, slope, 0.0)
         settings.set("primitive_attr_set_post_ops", post_ops)
         return settings
 
-    def forward(self, bias: DType | None, epilogue: EpilogueParams) -> Forward:
-        """With a bias of this dtype, and then the epilogue's residual and activation."""
-        tensors = (self._x, self._any_weight, self._bias(bias), self._y)
-        arguments = (*tensors, *self._window, self._followed_by(epilogue))
+    def forward(self, bias: DType | None, tail: Tail) -> Forward:
+        """With a bias of this dtype."""
+        dims, strides = self.weight_axes
+        tensors = (self._x, tensor(dims, self.dtype), self._bias(bias), self._y)
+        arguments = (*tensors, *self._window, self._followed_by(tail))
         mode = dnnl.FORWARD_INFERENCE
         primitive = self._primitive("forward", self.params.transposed, *arguments, mode=mode)
 
         def pack(routine: Routine, weight: Array, scales: Array, packed: Array) -> None:
+            source = (tensor(dims, self.weight_dtype, strides), weight)
             result = (primitive.format(dnnl.ARG_WEIGHTS), packed)
-            reorder(routine, (self._weight, weight), result, scales, self._filters)
+            reorder(routine, source, result, scales, self._filters)
 
-        def run(routine: Routine, *arrays: Array) -> None:
+        def run(routine: Routine, x: Map, packed: Array, bias: Array) -> None:
             inputs = (dnnl.ARG_SRC, dnnl.ARG_WEIGHTS, dnnl.ARG_BIAS, dnnl.ARG_FIRST_POST_OP_SOURCE)
-            primitive.run_in(routine, dict(zip((*inputs, dnnl.ARG_DST), arrays, strict=True)))
+            with tail.in_two(routine, self.result, not tail.activation.keeps_nan, False) as y:
+                arrays = (x.array, packed, bias, tail.residual, y.array)
+                primitive.run_in(routine, dict(zip((*inputs, dnnl.ARG_DST), arrays, strict=True)))
 
         role = dnnl.ARG_WEIGHTS
         return Forward(primitive.format(role).name, primitive.nbytes(role), pack, run)
 
-    def forward_once(self, routine: Routine, epilogue: EpilogueParams, *arrays: Array) -> None:
-        """For training, which packs the weights every time. Takes x, weight, bias, residual, y."""
-        x, weight, *rest = arrays
-        forward = self.forward(None if self.params.no_bias else self.dtype, epilogue)
+    def forward_once(
+        self, routine: Routine, tail: Tail, x: Array, weight: Array, bias: Array
+    ) -> None:
+        """For training, which packs the weights every time."""
+        forward = self.forward(None if self.params.no_bias else self.weight_dtype, tail)
         packed = routine.allocate(forward.nbytes)
         forward.pack(routine, weight, NOTHING, packed)
-        forward.run(routine, x, packed, *rest)
+        forward.run(routine, Map(x, self.dtype), packed, bias)
 
     def _backward(self, name: str) -> tuple[Primitive, Handle]:
         """A primitive for a gradient, and the format of the weights as they are stored.
@@ -134,15 +150,16 @@ class Direct:
         oneDNN's deconvolution gradients hide which kernel they run.
         """
         source, result = (self._y, self._x) if self.params.transposed else (self._x, self._y)
-        dims, strides = self._convolution_axes
+        dims, strides = self._weight_axes(self.data, transposed=False)
         weights = tensor(dims, self.dtype)
         forward, mode = (source, weights, None, result, *self._window), dnnl.FORWARD_TRAINING
         primitive = self._primitive("forward", False, *forward, attributes(), mode=mode)
         if name != "forward":
-            data = (source, weights, result, *self._window)  # which has no bias
-            arguments = data if name == "backward_data" else forward
+            # The data's gradient takes no bias.
+            terms = {"backward_data": [weights]}.get(name, [tensor(dims, self.weight_dtype), None])
+            arguments = (source, *terms, result, *self._window)
             primitive = self._primitive(name, False, *arguments, primitive, attributes())
-        return primitive, tensor(dims, self.dtype, strides)
+        return primitive, tensor(dims, self.weight_dtype, strides)
 
     def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
         name, roles = "backward_data", (dnnl.ARG_DIFF_DST, dnnl.ARG_DIFF_SRC)

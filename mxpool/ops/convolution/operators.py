@@ -1,4 +1,4 @@
-"""Channels-last `Convolution` and `Deconvolution`, and `contrib.FusedConvolution`."""
+"""Channels-last `Convolution` and `Deconvolution`, and their fused forms in `contrib`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Layout
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
+from mxpool.ops.elementwise.params import FLOAT_DTYPES, float_dtype
 from mxpool.ops.norm import params as norm
 
 from . import params as p
@@ -16,14 +17,14 @@ from . import params as p
 class Convolution(Operator[p.ConvolutionParams]):
     name = "Convolution"
     doc = ""
-    params = p.ConvolutionParams
+    params: type[p.ConvolutionParams] = p.ConvolutionParams
     inputs = {
         **Operator.inputs,
         "weight": "The filters.",
         "bias": "One per filter, unless no_bias.",
     }
     only_where: tuple[str, ...] = ("layout", *(str(Layout(rank, True)) for rank in (1, 2, 3)))
-    cpu_dtypes = norm.DATA_DTYPES
+    cpu_dtypes = FLOAT_DTYPES
     fallback_layouts = {"data": "layout", "weight": "weight_layout"}
 
     def signature(self, params: p.ConvolutionParams) -> Signature:
@@ -43,7 +44,7 @@ class Convolution(Operator[p.ConvolutionParams]):
     ) -> Plan:
         from .plans import ConvolutionPlan
 
-        return ConvolutionPlan(params, shapes["data"], norm.data_dtype(dtype))
+        return ConvolutionPlan(params, shapes["data"], float_dtype(dtype), None)
 
     def check_stock_gpu(self, params: p.ConvolutionParams, dtype: str) -> None:
         """These are the limits of MXNet's cuDNN code. Its other GPU code takes only NCHW.
@@ -83,23 +84,48 @@ class FusedConvolution(Convolution):
     name = "_contrib_FusedConvolution"
     doc = """A channels-last Convolution, BatchNorm, addition and activation in one (mxpool).
 
-Computes ``activation(batch_norm(convolution(data)) + residual)``. Each stage is optional.
+Computes ``activation(batch_norm(convolution(data)) + residual)``. Each stage is optional. That may
+be the x0 of a ``formula``, as in FusedElementwise, but then there is no gradient.
 """
-    params = p.FusedConvolutionParams
-    inputs = {**Convolution.inputs, **norm.INPUTS}
+    params: type[p.ConvolutionParams] = p.FusedConvolutionParams
+    inputs = Convolution.inputs | norm.INPUTS | dict.fromkeys(("x1", "x2"), "For the formula.")
     only_where = ()
     fallback_layouts = {}
 
     def signature(self, params: Any) -> Signature:
         statistics = norm.STATISTICS * params.batch_norm
         residual = ("residual",) * params.add_residual
-        inputs = super().signature(params).inputs + statistics + residual
+        inputs = super().signature(params).inputs + statistics + residual + params.operands[1:]
+        dtypes = norm.STATISTIC_DTYPES | params.fixed_dtypes
+        if params.weight_dtype:
+            dtypes |= dict.fromkeys(("weight", "bias"), params.weight_dtype)
         if not params.batch_norm and not params.keeps_nan:
-            return Signature(inputs, saved=("data", "weight", *["output"] * bool(params.act_type)))
+            saved = ("data", "weight", *["output"] * bool(params.act_type))
+            return Signature(inputs, dtypes=dtypes, saved=saved)
         hidden, moving = ("convolved", *["moments"] * params.batch_norm), statistics[2:]
         saved = ("data", "weight", *hidden, *moving, *residual * bool(params.act_type))
-        return Signature(
-            inputs, hidden=hidden, dtypes=norm.STATISTIC_DTYPES, auxiliary=moving, saved=saved
-        )
+        return Signature(inputs, hidden=hidden, dtypes=dtypes, auxiliary=moving, saved=saved)
+
+    def shapes(self, params: Any, known: Shapes) -> Shapes:
+        if params.formula is None:
+            return super().shapes(params, known)
+        inner = {name: shape for name, shape in known.items() if name != "output"}
+        shapes = dict(super().shapes(params, inner))
+        shapes["x0"] = shapes.pop("output")
+        return {**shapes, **params.formula_shapes({**known, "x0": shapes["x0"]})}
+
+    def plan(self, params: Any, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+        from mxpool.ops.elementwise.plans import formula_plan
+
+        from .plans import ConvolutionPlan
+
+        last = None if params.formula is None else formula_plan(params, shapes, dtype)
+        return ConvolutionPlan(params, shapes["data"], float_dtype(dtype), last)
 
     check_stock_gpu = Operator.check_stock_gpu
+
+
+class FusedDeconvolution(FusedConvolution):
+    name = "_contrib_FusedDeconvolution"
+    doc = "The same as FusedConvolution, for a Deconvolution (mxpool)."
+    params = p.FusedDeconvolutionParams

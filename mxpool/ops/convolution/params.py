@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import UNKNOWN, Layout, Shape, layout_of
 from mxpool.core.parameters import Parameters, count, flag, layout_parameter, one_of, sizes
+from mxpool.ops.elementwise.params import FLOAT_DTYPES, FormulaParams
 from mxpool.ops.norm.params import EpilogueParams
 
 _WEIGHT_LAYOUTS = ("OIW", "OIHW", "OIDHW", "OWI", "OHWI", "ODHWI")
@@ -68,6 +69,12 @@ class ConvolutionParams(Parameters):
     @property
     def spans(self) -> Shape:
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilate, strict=True))
+
+    @property
+    def has_winograd_window(self) -> bool:
+        """Whether Winograd's method may take it, given enough channels and positions."""
+        plain = self.kernel == (3, 3) and self.stride == (1, 1) and not self.transposed
+        return plain and self.dilate[0] == self.dilate[1]
 
     @property
     def weight_order(self) -> Layout:
@@ -139,7 +146,7 @@ class DeconvolutionParams(ConvolutionParams):
     target_shape: Shape = sizes("The output's spatial shape, which then decides pad and adj.")
 
     def checked(self) -> DeconvolutionParams:
-        params = super().checked()
+        params = ConvolutionParams.checked(self)
         assert isinstance(params, DeconvolutionParams)
         if any(self.target_shape):
             return replace(params, target_shape=self.per_axis("target_shape", least=1))
@@ -171,9 +178,26 @@ class DeconvolutionParams(ConvolutionParams):
 
 
 @dataclass(frozen=True)
-class FusedConvolutionParams(EpilogueParams, ConvolutionParams):
+class FusedParams(FormulaParams, EpilogueParams):
+    """The stages after a convolution. The formula's x0 is the activation's result."""
+
     batch_norm: bool = flag(False, "Normalize the convolution's result.")
+    weight_dtype: str | None = one_of(
+        FLOAT_DTYPES, "Of the weight and the bias, if not the data's."
+    )
 
     def checked(self) -> Any:
-        EpilogueParams.checked(self)
-        return ConvolutionParams.checked(self)
+        FormulaParams.checked(self)
+        return EpilogueParams.checked(self)
+
+
+@dataclass(frozen=True)
+class FusedConvolutionParams(FusedParams, ConvolutionParams):
+    def checked(self) -> Any:
+        return ConvolutionParams.checked(FusedParams.checked(self))
+
+
+@dataclass(frozen=True)
+class FusedDeconvolutionParams(FusedParams, DeconvolutionParams):
+    def checked(self) -> Any:
+        return DeconvolutionParams.checked(FusedParams.checked(self))

@@ -1,81 +1,125 @@
-"""The routines of a convolution and its fused epilogue."""
+"""The routines of a convolution and the stages that are fused with it."""
 
 from __future__ import annotations
 
 import math
-from functools import cached_property
 
 from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan
-from mxpool.core.routine import NOTHING, Array, Pass, Routine, Space
+from mxpool.core.routine import NOTHING, Array, Pass, Routine, whole_lines
 from mxpool.core.settings import preference
 from mxpool.jit.sweep import Matrix
+from mxpool.ops.elementwise.plans import FormulaPlan
 from mxpool.ops.elementwise.sums import sum_rows
 from mxpool.ops.norm.epilogue import Epilogue
 from mxpool.ops.norm.params import EpilogueParams
 
 from . import pointwise
 from .direct import Direct
+from .gemm.method import Gemm
 from .params import ConvolutionParams
+from .tail import Map, Tail
 from .winograd import method as winograd
 
 _FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
 
 
+def _method(params: ConvolutionParams, data: Shape, dtype: DType) -> type[Direct]:
+    if preference() == "onednn" or params.rank == 3:
+        return Direct
+    if winograd.takes(params, data, dtype):
+        return winograd.Winograd
+    return pointwise.Pointwise if pointwise.takes(params, data, dtype) else Gemm
+
+
 class ConvolutionPlan(Plan):
-    """The epilogue runs as separate steps if the gradient reads its input, `convolved`."""
+    """The epilogue runs as separate steps if the gradient reads its input, `convolved`.
+
+    A plan whose result goes on through a formula, `last`, has no gradient.
+    """
 
     has_train_mode = True
 
-    def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
-        self._bias = None if params.no_bias else dtype
+    def __init__(
+        self, params: ConvolutionParams, data: Shape, dtype: DType, last: FormulaPlan | None
+    ) -> None:
+        self.method = _method(params, data, dtype)(params, data, dtype)
+        self._bias = None if params.no_bias else self.method.weight_dtype
         self.fused = params if isinstance(params, EpilogueParams) else EpilogueParams()
-        *positions, filters = params.output_shape(data)
+        *positions, filters = self.method.result.shape
         self.matrix = Matrix(math.prod(positions), filters, dtype)
-        self._problem = params, data, dtype
+        self.last, self.has_gradient = last, last is None
+        self.sliceable = ["output", *["data"] * self.method.reads_slices]
+        if not last or "x0" in last.batched:
+            self.batched = ["data", "residual", *(last.batched if last else ())]
 
-    @cached_property
-    def method(self) -> Direct:
-        if preference() != "onednn" and winograd.takes(*self._problem):
-            return winograd.Winograd(*self._problem)
-        return (pointwise.Pointwise if pointwise.takes(*self._problem) else Direct)(*self._problem)
+    def _epilogue(self, routine: Routine) -> Epilogue:
+        return Epilogue(self.fused, self.matrix, routine, self.method.weight_dtype)
+
+    def _inlined(self, routine: Routine) -> tuple[Map, ...] | None:
+        """The formula's other operands, if they are such that the method can apply it."""
+        assert self.last
+        result = self.method.result.shape
+        if routine.pass_ is not Pass.INFER or self.last.result.shape != result:
+            return None
+        maps = []
+        for number, (shape, dtype) in enumerate(self.last.operands[1:], 1):
+            if shape != result and not (
+                math.prod(shape) == result[-1] and shape[-1:] == result[-1:]
+            ):
+                return None
+            maps.append(Map(routine[f"x{number}"], dtype, per_filter=shape != result))
+        return tuple(maps)
 
     def forward(self, routine: Routine) -> None:
-        epilogue = Epilogue(self.fused, self.matrix, routine)
-        if routine.pass_ is Pass.INFER:
-            return self._infer(routine, epilogue)
-        inputs = (routine[name] for name in ("data", "weight", "bias"))
-        convolved = routine["convolved"]
-        if convolved == NOTHING:
-            results = (routine["residual"], routine["output"])
-            return self.method.forward_once(routine, self.fused, *inputs, *results)
-        self.method.forward_once(routine, EpilogueParams(), *inputs, NOTHING, convolved)
-        epilogue.forward(convolved)
+        output, pitch, last = routine["output"], routine.pitches.get("output", 0), self.last
+        tail = Tail(Map(output, self.matrix.dtype, pitch), routine["residual"], self.fused)
+        if last is None:
+            self._forward(routine, tail)
+        elif (operands := self._inlined(routine)) is not None:
+            y = Map(output, last.result.dtype, pitch)
+            self._forward(routine, tail._replace(y=y, formula=last.formula, operands=operands))
+        else:
+            x0 = routine.allocate(self.matrix.nbytes)
+            self._forward(routine, tail._replace(y=Map(x0, self.matrix.dtype)))
+            others = [routine[f"x{number}"] for number in range(1, len(last.operands))]
+            last.run(routine, [x0, *others, output], [0] * len(last.operands) + [pitch])
 
-    def _infer(self, routine: Routine, epilogue: Epilogue) -> None:
-        """Packed weights, with any normalization folded in, come from the weight cache."""
+    def _forward(self, routine: Routine, tail: Tail) -> None:
+        if routine.pass_ is Pass.INFER:
+            return self._infer(routine, tail)
+        inputs, convolved = (
+            (routine[name] for name in ("data", "weight", "bias")),
+            routine["convolved"],
+        )
+        if convolved == NOTHING:
+            return self.method.forward_once(routine, tail, *inputs)
+        self.method.forward_once(routine, Tail(Map(convolved, self.matrix.dtype)), *inputs)
+        self._epilogue(routine).forward(convolved, tail.y.array)
+
+    def _infer(self, routine: Routine, tail: Tail) -> None:
+        """Packed weights, with any normalization folded in, come from a weight cache."""
         folds = routine["moments"] != NOTHING
-        forward = self.method.forward(DTYPES["float32"] if folds else self._bias, self.fused)
-        packed = routine.allocate(forward.nbytes, Space.CACHE)
+        forward = self.method.forward(DTYPES["float32"] if folds else self._bias, tail)
         bias, scales = routine["bias"], NOTHING
         folding = (self.fused.eps, self.fused.fix_gamma) if folds else ()
         description = repr((self.method.weight_axes, forward.format, folding))
-        routine.cache_by(description, "weight", _FOLDED if folds else ())
+        nbytes = whole_lines(forward.nbytes) + 4 * self.matrix.channels * folds
+        packed = routine.cache(nbytes, description, "weight", _FOLDED if folds else ())
         with routine.only_for(packed):
             if folds:
-                bias = routine.allocate(4 * self.matrix.channels, Space.CACHE)
-                scales = epilogue.fold(routine["bias"], bias)
+                bias = packed.plus(whole_lines(forward.nbytes))
+                scales = self._epilogue(routine).fold(routine["bias"], bias)
             forward.pack(routine, routine["weight"], scales, packed)
-        forward.run(routine, routine["data"], packed, bias, routine["residual"], routine["output"])
-        if self.fused.keeps_nan and not forward.keeps_nan:
-            epilogue.activate(routine["output"])
+        x = Map(routine["data"], self.matrix.dtype, routine.pitches.get("data", 0))
+        forward.run(routine, x, packed, bias)
 
     def backward(self, routine: Routine) -> None:
-        dy = self._through_epilogue(routine, Epilogue(self.fused, self.matrix, routine))
+        dy = self._through_epilogue(routine, self._epilogue(routine))
         if routine["d_bias"] != NOTHING and routine["moments"] == NOTHING:
             with routine.only_for(routine["d_bias"]):
-                sum_rows(routine, self.matrix, dy, routine["d_bias"])
+                sum_rows(routine, self.matrix, dy, routine["d_bias"], self._bias)
         with routine.only_for(routine["d_weight"]):
             self.method.weight_gradient(routine, dy, routine["data"], routine["d_weight"])
         with routine.only_for(routine["d_data"]):

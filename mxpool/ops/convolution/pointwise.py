@@ -16,10 +16,10 @@ from mxpool.backends.onednn.primitives import Handle, Primitive, attributes, reo
 from mxpool.core.dtypes import DType
 from mxpool.core.layout import Shape, strides_of
 from mxpool.core.routine import NOTHING, Array, Routine
-from mxpool.ops.norm.params import EpilogueParams
 
-from .direct import Direct
+from .gemm.method import Gemm
 from .params import ConvolutionParams
+from .tail import Tail
 
 
 def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
@@ -31,12 +31,12 @@ def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
     return pointwise and deep and even and not params.transposed and dtype.name == "float32"
 
 
-class Pointwise(Direct):
+class Pointwise(Gemm):
     """For a convolution that `takes` accepts."""
 
     def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         super().__init__(params, data, dtype)
-        self._data, self._read = data, (*params.output_shape(data)[:-1], data[-1])
+        self._read = (*self.result.shape[:-1], data[-1])
         self._rows, self._channels = math.prod(self._read[:-1]), data[-1]
 
     def _matrix(self, rows: int, columns: int, transposed: bool = False) -> Handle:
@@ -51,18 +51,20 @@ class Pointwise(Direct):
 
     def _positions_read(self, routine: Routine, x: Array) -> tuple[Handle, Array]:
         """x as a matrix with a row per output position. With a stride, that is a copy."""
-        if self._read != self._data:
-            steps = zip((1, *self.params.stride, 1), strides_of(self._data), strict=True)
+        if self._read != self.data:
+            steps = zip((1, *self.params.stride, 1), strides_of(self.data), strict=True)
             sparse = tensor(self._read, self.dtype, tuple(map(math.prod, steps)))
             dense = tensor(self._read, self.dtype, strides_of(self._read))
             source, x = x, routine.allocate(self.dtype.itemsize * math.prod(self._read))
             reorder(routine, (sparse, source), (dense, x))
         return self._matrix(self._rows, self._channels), x
 
-    def forward_once(self, routine: Routine, epilogue: EpilogueParams, *arrays: Array) -> None:
-        if epilogue.act_type or epilogue.add_residual:
-            return super().forward_once(routine, epilogue, *arrays)
-        (x, weight, bias, _, y), filters = arrays, self.params.num_filter
+    def forward_once(
+        self, routine: Routine, tail: Tail, x: Array, weight: Array, bias: Array
+    ) -> None:
+        if tail.activation.act_type or tail.residual != NOTHING:
+            return super().forward_once(routine, tail, x, weight, bias)
+        y, filters = tail.y.array, self.params.num_filter
         self._multiply(
             routine,
             self._positions_read(routine, x),
@@ -72,7 +74,7 @@ class Pointwise(Direct):
         )
 
     def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
-        if self._read != self._data:
+        if self._read != self.data:
             return super().data_gradient(routine, dy, weight, dx)
         self._multiply(
             routine,

@@ -16,7 +16,7 @@ def _sum_rows(cell: Cell, x: Value, sums: Value) -> None:
 
 
 def _store_total(cell: Cell, summed: Value, total: Value) -> None:
-    cell.store(total, cell.totals(summed)[0])
+    cell.store(total, cell.totals(summed, 1)[0])
 
 
 def _accumulate(cell: Cell, term: Value, total: Value) -> None:
@@ -40,10 +40,19 @@ def add_to_total(routine: Routine, output: Array, size: int, dtype: DType) -> No
         routine.run(flat(size, dtype).per_element(_accumulate), output, total)
 
 
-def sum_rows(routine: Routine, matrix: Matrix, x: Array, total: Array) -> None:
+def sum_rows(
+    routine: Routine, matrix: Matrix, x: Array, total: Array, dtype: DType | None = None
+) -> None:
+    """`total` gets a row for each plane. `dtype` is its own, if not the matrix's."""
     sums = routine.allocate(matrix.sums_nbytes)
     routine.run(matrix.per_element(_sum_rows), x, sums)
-    routine.run(matrix.per_channel(_store_total), sums, total)
+    store_totals(routine, matrix, sums, total, dtype)
+
+
+def store_totals(
+    routine: Routine, matrix: Matrix, sums: Array, total: Array, dtype: DType | None = None
+) -> None:
+    routine.run(matrix.per_channel(_store_total, (), dtype), sums, total)
 
 
 def clear(routine: Routine, output: Array, size: int, dtype: DType) -> None:

@@ -23,11 +23,16 @@ class ConcatPlan(Plan):
         parts = zip(inputs, sizes, itertools.accumulate(sizes, initial=0), strict=False)
         self._parts = [(name, size, start) for name, size, start in parts if size]
         self._rows, self._row_bytes = math.prod(next(iter(inputs.values()))[:-1]), sum(sizes)
+        self._itemsize, self.sliceable = itemsize, ("output",)
+        self.contained = {name: start // itemsize for name, _, start in self._parts}
+        self.batched = list(inputs) if len(next(iter(inputs.values()))) > 1 else ()
 
     def forward(self, routine: Routine) -> None:
+        pitch = routine.pitches.get("output", 0) * self._itemsize or self._row_bytes
         for name, size, start in self._parts:
-            launch = copy_rows(self._rows, size, size, self._row_bytes)
-            routine.run(launch, routine[name], routine["output"].plus(start))
+            if name not in routine.pitches:
+                launch = copy_rows(self._rows, size, size, pitch)
+                routine.run(launch, routine[name], routine["output"].plus(start))
 
     def backward(self, routine: Routine) -> None:
         for name, size, start in self._parts:
@@ -41,6 +46,7 @@ class TransposePlan(Plan):
 
     def __init__(self, shape: Shape, order: Sequence[int], itemsize: int) -> None:
         self._shape, self._order, self._itemsize = shape, order, itemsize
+        self.batched = ("data",) * (order[0] == 0)
 
     def forward(self, routine: Routine) -> None:
         launch = transpose(self._shape, self._order, self._itemsize)
@@ -55,7 +61,7 @@ class TransposePlan(Plan):
 
 class RemapPlan(Plan):
     def __init__(self, remap: Remap, data: str) -> None:
-        self._remap, self._data = remap, data
+        self._remap, self._data, self.batched = remap, data, (data,)
 
     def forward(self, routine: Routine) -> None:
         routine.run(self._remap.forward(), routine[self._data], routine["output"])

@@ -12,7 +12,7 @@ from mxpool.core.dtypes import DType
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan
 from mxpool.core.routine import NOTHING, Array, Pass, Routine
-from mxpool.jit.sweep import Matrix
+from mxpool.jit.sweep import Matrix, Strided
 from mxpool.ops.elementwise.activation import Activation
 
 from . import kernels
@@ -20,8 +20,11 @@ from .params import MOMENTS, EpilogueParams
 
 
 class Epilogue:
-    def __init__(self, params: EpilogueParams, matrix: Matrix, routine: Routine) -> None:
-        self.params, self.matrix, self.routine = params, matrix, routine
+    def __init__(
+        self, params: EpilogueParams, matrix: Matrix, routine: Routine, bias: DType | None = None
+    ) -> None:
+        """`bias` is the dtype of a convolution's bias."""
+        self.params, self.matrix, self.routine, self._bias = params, matrix, routine, bias
         self.by_batch = routine.pass_ in (Pass.TRAIN, Pass.BACKWARD) and not params.use_global_stats
 
     def _table(self, rows: int) -> Array:
@@ -45,19 +48,17 @@ class Epilogue:
     def fold(self, bias: Array, folded_bias: Array) -> Array:
         """Folds the normalization into a convolution: writes the bias, returns filter scales."""
         moments = self.moments()
-        self.routine.run(self.matrix.per_channel(kernels.fold_bias), bias, moments, folded_bias)
+        launch = self.matrix.per_channel(kernels.fold_bias, (), self._bias)
+        self.routine.run(launch, bias, moments, folded_bias)
         return moments.plus(4 * kernels.SCALE * self.matrix.channels)
 
-    def forward(self, x: Array) -> None:
+    def forward(self, x: Array, y: Array) -> None:
         routine = self.routine
         moments = NOTHING if routine["moments"] == NOTHING else self.moments(x)
-        launch = self.matrix.per_element(kernels.apply, Activation.of(self.params))
-        routine.run(launch, x, routine["residual"], moments, routine["output"])
-
-    def activate(self, y: Array) -> None:
-        """The activation alone, in place."""
-        launch = self.matrix.per_element(kernels.apply, Activation.of(self.params))
-        self.routine.run(launch, y, NOTHING, NOTHING, y)
+        pitches = map(routine.pitches.get, ("data", "residual", "moments", "output"))
+        strides = [Strided(pitch) if pitch else None for pitch in pitches]
+        launch = self.matrix.per_element(kernels.apply, Activation.of(self.params), strides)
+        routine.run(launch, x, routine["residual"], moments, y)
 
     def gate(self, x: Array, gated: Array) -> Array:
         """Writes `gated`, dy times the activation's slope at `x`, and returns its channel sums."""
@@ -72,7 +73,7 @@ class Epilogue:
         gated, terms = routine["d_residual"], self._table(2)
         sums = self.gate(x, gated)
         numbers = (self.by_batch / matrix.rows, not self.params.fix_gamma)
-        launch = matrix.per_channel(kernels.parameter_gradients, numbers)
+        launch = matrix.per_channel(kernels.parameter_gradients, numbers, self._bias)
         gradients = (routine[name] for name in ("d_gamma", "d_beta", "d_bias"))
         routine.run(launch, sums, moments, *gradients, terms)
         if self.by_batch:
@@ -88,12 +89,14 @@ class Epilogue:
 
 class NormPlan(Plan):
     has_train_mode = True
+    sliceable = ("data", "residual", "output")
+    batched = ("data", "residual")
 
     def __init__(self, params: EpilogueParams, shape: Shape, dtype: DType) -> None:
         self.params, self.matrix = params, Matrix(math.prod(shape[:-1]), shape[-1], dtype)
 
     def forward(self, routine: Routine) -> None:
-        Epilogue(self.params, self.matrix, routine).forward(routine["data"])
+        Epilogue(self.params, self.matrix, routine).forward(routine["data"], routine["output"])
 
     def backward(self, routine: Routine) -> None:
         Epilogue(self.params, self.matrix, routine).backward(routine["data"], routine["d_data"])

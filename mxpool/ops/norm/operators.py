@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mxpool.core.errors import OperatorError
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
+from mxpool.ops.elementwise.params import FLOAT_DTYPES, float_dtype
 
 from . import params as p
 
@@ -13,7 +14,7 @@ class FusedBatchNorm(Operator[p.EpilogueParams]):
     doc = """Computes ``activation(batch_norm(data) + residual)`` over the last axis (mxpool)."""
     params = p.EpilogueParams
     inputs = {**Operator.inputs, **p.INPUTS}
-    cpu_dtypes = p.DATA_DTYPES
+    cpu_dtypes = FLOAT_DTYPES
 
     def signature(self, params: p.EpilogueParams) -> Signature:
         residual = ("residual",) * params.add_residual
@@ -34,4 +35,4 @@ class FusedBatchNorm(Operator[p.EpilogueParams]):
     def plan(self, params: p.EpilogueParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
         from .epilogue import NormPlan
 
-        return NormPlan(params, shapes["data"], p.data_dtype(dtype))
+        return NormPlan(params, shapes["data"], float_dtype(dtype))

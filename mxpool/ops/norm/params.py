@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mxpool.core.dtypes import DTYPES, DType
-from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Shape, filled_in
 from mxpool.core.operator import Shapes
 from mxpool.core.parameters import flag, real
@@ -19,8 +17,6 @@ STATISTIC_DTYPES = dict.fromkeys((*STATISTICS, "moments"), "float32")
 INPUTS = dict.fromkeys(STATISTICS, "As in BatchNorm.") | {
     "residual": "With add_residual, an array of the output's shape."
 }
-#: The dtypes that data may have: those that oneDNN's convolution takes.
-DATA_DTYPES = ("float32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,3 @@ def epilogue_shapes(x: Shape, known: Shapes) -> dict[str, Shape]:
     output = filled_in(x, known.get("output"), known.get("residual"))
     shapes = dict.fromkeys(("output", "residual"), output) | {"moments": (MOMENTS, output[-1])}
     return shapes | dict.fromkeys(STATISTICS, output[-1:])
-
-
-def data_dtype(name: str) -> DType:
-    if name not in DATA_DTYPES:
-        raise OperatorError(
-            f"data has dtype {name}, but on the CPU channels-last data must be "
-            f"{' or '.join(DATA_DTYPES)}"
-        )
-    return DTYPES[name]

@@ -29,6 +29,8 @@ _BLOCKS = (16, 8)
 class _OneLaunch(Plan):
     """Every pass is one launch, on the arrays that `problem.ARRAYS` lists."""
 
+    batched = ("data", "indices")
+
     def __init__(self, problem: Problem | UnpoolProblem, reads_forward: bool = False) -> None:
         self.has_gradient, self._reads_forward = not problem.dtype.is_integer, reads_forward
 

@@ -40,7 +40,7 @@ class ResizePlan(FloatPlan):
         super().__init__(shapes, dtype)
         self._last, self._builder, self._summed = params.channels_last, builder, summed
         self._inputs = {name: params.maps(shapes, name) for name in names}
-        self._output = params.maps(shapes, "output")
+        self._output, self.batched = params.maps(shapes, "output"), names
 
     def forward(self, routine: Routine) -> None:
         tangent = routine.pass_ is Pass.TANGENT

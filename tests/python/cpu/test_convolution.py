@@ -65,6 +65,32 @@ def test_3x3_layers_by_either_method(shape, filters, pad, weights, backend):
     check_convolution("Convolution", shape, params)
 
 
+@pytest.mark.parametrize(
+    ("shape", "more"),
+    [
+        ((2, 23, 30, 64), {"dilate": (2, 2), "pad": (2, 2)}),
+        ((3, 25, 22, 64), {"dilate": (3, 3), "pad": (0, 4)}),  # some tiles have no output
+        ((2, 19, 20, 96), {"num_group": 2, "pad": (1, 1), "weight_layout": "OIHW"}),
+    ],
+)
+def test_dilated_and_grouped_3x3_layers(shape, more):
+    check_convolution("Convolution", shape, {"kernel": (3, 3), "num_filter": 96, **more})
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("groups", "size"), [(72, 1), (3, 1), (13, 4), (7, 8), (5, 2)])
+def test_groups_that_share_a_vector(groups, size, dtype):
+    params = {"kernel": (5, 3), "stride": (1, 2), "pad": (2, 1), "num_group": groups}
+    params["num_filter"] = groups * size
+    check_convolution("Convolution", (2, 9, 31, groups * size), params, dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 70, 70, 6), (1, 3, 3, 600)])
+def test_tasks_of_positions_and_of_filters(shape):
+    params = {"kernel": (2, 3), "stride": (2, 1), "pad": (1, 1), "num_filter": 200}
+    check_convolution("Convolution", shape, params)
+
+
 @pytest.mark.parametrize("stride", [(1, 1), (2, 3), (4, 2)])
 @pytest.mark.parametrize("no_bias", [False, True])
 def test_deep_1x1_layers(stride, no_bias):

@@ -69,9 +69,9 @@ CHAINS = {
     "transposes": (lambda x: F.LRN(conv(x), nsize=3), "Convolution MoveChannels LRN MoveChannels"),
     "deconvolution": (
         lambda x: F.relu(norm(F.Deconvolution(x, kernel=(2, 2), num_filter=4))),
-        "Deconvolution FusedBatchNorm",
+        "FusedDeconvolution",
     ),
-    "statistics": (statistics, "Convolution BatchNorm BlockGrad Reshape Reshape broadcast_add"),
+    "statistics": (statistics, "Convolution BatchNorm BlockGrad Reshape Reshape FusedElementwise"),
 }
 
 
@@ -316,15 +316,15 @@ def test_a_monitor_sees_every_layer_of_a_reshaped_executor():
     assert seen == ["conv_output", "relu_output"]
 
 
-def test_the_stored_graph_fuses_as_it_did_when_it_was_saved():
+def test_the_stored_graph_is_fused():
     path = Path(__file__).parents[1] / "common/stored/channels-last"
     running = operators(
         fitted(mx.sym.load(f"{path}-symbol.json"), np.load(f"{path}.npz")["data"].shape)
     )
     expected = """
-        FusedConvolution Deconvolution Reshape LeakyReLU reshape_like Pooling MaxUnpool
+        FusedConvolution Deconvolution FusedElementwise Pooling MaxUnpool
         MoveChannels LRN MoveChannels ConcatChannels Pooling Pooling Pooling Pooling Pooling
-        FullyConnected sigmoid Reshape Reshape broadcast_mul Pooling slice mean Convolution
+        FullyConnected sigmoid Reshape Reshape FusedElementwise Pooling slice mean Convolution
         MoveChannels FullyConnected
     """
     assert [op.removeprefix("_contrib_") for op in running] == expected.split()

@@ -28,7 +28,7 @@ from .algebra import (
     load,
     multiply,
 )
-from .tiles import Frame, Place, corner, input_at, worklist_at
+from .tiles import Frame, Place, beside, corner, input_at, worklist_at
 
 #: The outputs of a tile.
 WINDOWS = OUTPUTS * OUTPUTS
@@ -47,23 +47,24 @@ def write(frame: Frame, place: Place, filter_: Value, biased: Value) -> None:
     """One vector of an output, through the residual and the activation."""
     args, (image, row, column), (residual, y) = frame.args, place, frame.arrays[3:]
     position = (image * args.output_height + row) * args.output_width + column
-    offset = position * args.filters + filter_
-    total = either(given(residual), lambda: biased + load(residual, offset), lambda: biased)
-    memory.prefetch(at(y, offset, args.filters * OUTPUTS))  # for the next tile
+    added, offset = (
+        position * pitch + filter_ for pitch in (args.residual_pitch, args.result_pitch)
+    )
+    total = either(given(residual), lambda: biased + load(residual, added), lambda: biased)
+    memory.prefetch(at(y, offset, args.result_pitch * OUTPUTS))  # for the next tile
     memory.store(at(y, offset), activated(total, *args.reals))
 
 
 def output_of(frame: Frame, tile: Value, window: Value) -> Place:
-    image, top, left = corner(frame.args, tile)
-    return image, top + window // OUTPUTS, left + window % OUTPUTS
+    return beside(frame.args, corner(frame.args, tile), window // OUTPUTS, window % OUTPUTS)
 
 
 @staged
 def list_zeros(frame: Frame, tile: Value, slot: Value) -> None:
-    args, (image, top, left) = frame.args, corner(frame.args, tile)
+    args, first = frame.args, corner(frame.args, tile)
 
     def nonzero(i: Operand, j: Operand, channel: Operand) -> Value:
-        position, _ = input_at(frame, (image, top + i, left + j))
+        position, _ = input_at(frame, beside(args, first, i, j))
         return v.across_lanes("or", ~(load(position, channel) == 0))
 
     def search() -> Value:
@@ -119,8 +120,8 @@ def compute_outputs(frame: Frame, count: Value, filter_: Value) -> None:
             memory.store(at(sums, index), v.constant(0, F32, lanes()))
         with counting(0, TAPS**2) as tap:
             with counting(0, height) as row:
-                (image, top, left), _ = listed(first + row)
-                source, inside = input_at(frame, (image, top + tap // TAPS, left + tap % TAPS))
+                output, _ = listed(first + row)
+                source, inside = input_at(frame, beside(args, output, tap // TAPS, tap % TAPS))
                 # Padding is left out, since its zeros times an infinite weight would be NaN.
                 target = v.each(v.builder().select, inside, at(sums, row * block()), discarded)
                 memory.store(item(sources, row), source)

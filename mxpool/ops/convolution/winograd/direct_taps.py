@@ -102,7 +102,7 @@ def find_terms(frame: Frame, task: Task, first: Value, tiles: Value) -> None:
         memory.clear(table, count * (4 * side**2))
         with counting(0, tiles) as slot:
             bit = v.constant(1, I32) << slot.to(I32)
-            places = patch(corner(frame.args, first + slot), side)
+            places = patch(frame.args, corner(frame.args, first + slot), side)
             sources = [position_at(frame, place)[0] for line in places for place in line]
             with counting(0, count // lanes()) as vector:
                 index = vector * lanes()

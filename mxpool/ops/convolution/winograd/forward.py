@@ -9,6 +9,8 @@ used, so only their 9 taps come from memory, and not the 36 values that those be
 
 from __future__ import annotations
 
+import operator
+from functools import reduce
 from typing import Any
 
 from mxpool.jit import memory
@@ -91,10 +93,11 @@ def _multiply_chunk(frame: Frame, filter_: Value, channel: Value, tiles: Value) 
 
 def _inside(frame: Frame, top: Value, left: Value) -> Value:
     """The set of a tile's outputs that lie in the image."""
-    one, args = v.constant(1, I64), frame.args
-    rows = (one << v.minimum(args.output_height - top, OUTPUTS) * OUTPUTS) - 1
-    columns = (one << v.minimum(args.output_width - left, OUTPUTS)) - 1
-    return rows & columns * sum(1 << row * OUTPUTS for row in range(OUTPUTS))
+    args, found = frame.args, list[Value]()
+    for start, end, step in ((top, args.output_height, OUTPUTS), (left, args.output_width, 1)):
+        flags = ((start + args.dilation * n < end).cast("zext", I64) for n in range(OUTPUTS))
+        found.append(reduce(operator.or_, (flag << n * step for n, flag in enumerate(flags))))
+    return found[0] * found[1]
 
 
 @staged
@@ -107,7 +110,7 @@ def _finish(frame: Frame, tile: Value, slot: Value, filter_: Value) -> Value:
     inside, zeros = _inside(frame, *first[1:]), memory.load(worklist_at(frame, slot))
     inexact = inaccurate(ErrorFlags.of(A, products, results).among(inside & ~zeros)) & inside
     trusted, bias = inside & ~inexact, bias_of(frame, filter_)
-    for i, line in enumerate(patch(first, OUTPUTS)):
+    for i, line in enumerate(patch(args, first, OUTPUTS)):
         for j, place in enumerate(line):
             with when(contains(trusted & ~zeros, i * OUTPUTS + j), likely=True):
                 write(frame, place, filter_, results[i][j] + bias)

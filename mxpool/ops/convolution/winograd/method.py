@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +21,11 @@ from mxpool.jit.threads import thread_count, thread_number_address
 from mxpool.jit.vector import round_up
 from mxpool.ops.elementwise.activation import Activation
 from mxpool.ops.elementwise.sums import sum_rows
-from mxpool.ops.norm.params import EpilogueParams
 
-from ..direct import Direct, Forward
+from ..direct import Forward
+from ..gemm.method import Gemm
 from ..params import ConvolutionParams
+from ..tail import Map, Tail
 from . import direct_outputs, direct_taps, forward, weight_gradient
 from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, block, heights
 from .tiles import CHUNK, SPACING, Arguments
@@ -34,6 +36,8 @@ _WEIGHT_COST, _DATA_COST = 400, 400
 _TASK_TILES, _TASK_SIDE = 96, 128
 #: These kernels are further from the peak than oneDNN's, so they must save this much to be chosen.
 _MARGIN = 0.8
+#: Each group is a step of its own.
+_MOST_GROUPS = 4
 
 
 def _scratch(tiles: int, channels: int, filters: int, weight_floats: int, words: int) -> Shape:
@@ -51,10 +55,12 @@ class TiledConvolution(NamedTuple):
 
     source: Shape
     result: Shape
+    dilation: int = 1
 
     @property
     def grid(self) -> Shape:
-        return tuple(ceil_div(length, OUTPUTS) for length in self.result[1:3])
+        step = self.dilation
+        return tuple(ceil_div(length, OUTPUTS * step) * step for length in self.result[1:3])
 
     @property
     def tiles(self) -> int:
@@ -86,15 +92,23 @@ class TiledConvolution(NamedTuple):
         return min(choices)[1:]
 
     def convolve(
-        self, routine: Routine, flipped: bool, activation: Activation, *arrays: Array
+        self,
+        routine: Routine,
+        flipped: bool,
+        activation: Activation,
+        pitches: Shape,
+        *arrays: Array,
     ) -> None:
-        """`arrays` are x, the packed weights, the bias, the residual and y."""
+        """`arrays` are x, the packed weights, the bias, the residual and y.
+
+        `pitches` are those of x, the residual and y.
+        """
         tiles, filters = self._cut(thread_count())
         task, weights = (tiles, self.source[-1], filters), SIDE * CHUNK * block()
         words = direct_outputs.worklist_words(tiles)
         scratch = _scratch(tiles, self.source[-1], block(), weights, words)
         kernel = native(forward.convolver, lanes(), block(), heights()[1])
-        self._run(routine, kernel, task, scratch, arrays, flipped, activation)
+        self._run(routine, kernel, task, scratch, arrays, pitches, flipped, activation)
 
     def correlate(self, routine: Routine, x: Array, dy: Array) -> Array:
         """Gives the weights' gradient, packed."""
@@ -113,9 +127,8 @@ class TiledConvolution(NamedTuple):
         )
         copies = Matrix(ceil_div(self.tiles, tiles), self.packed_floats, DTYPES["float32"])
         packed, task = routine.allocate(copies.nbytes), (tiles, channels, filters)
-        self._run(
-            routine, native(weight_gradient.correlator, block()), task, scratch, (x, dy, packed)
-        )
+        kernel = native(weight_gradient.correlator, block())
+        self._run(routine, kernel, task, scratch, (x, dy, packed), (self.source[-1], 0, 0))
         if copies.rows > 1:
             sum_rows(routine, copies, packed, packed)
         return packed
@@ -131,15 +144,17 @@ class TiledConvolution(NamedTuple):
         task: Shape,
         scratch: Shape,
         arrays: tuple[Array, ...],
+        pitches: Shape,
         flipped: bool = False,
         activation: Activation = Activation(),  # noqa: B008
     ) -> None:
         """`task` is its tiles, channels and filters."""
         tasks = math.prod(map(ceil_div, (self.tiles, self.source[-1], self.result[-1]), task))
-        pad = ((self.result[axis] - self.source[axis] + TAPS - 1) // 2 for axis in (1, 2))
+        pad = ((self.result[axis] - self.source[axis]) // 2 + self.dilation for axis in (1, 2))
         args = Arguments(
             *(thread_number_address(), self.tiles, *self.grid),
-            *(*self.source[1:], *pad, *self.result[1:], flipped, *task, *scratch),
+            *(*self.source[1:], *pad, *self.result[1:], self.dilation, *pitches),
+            *(flipped, *task, *scratch),
         )._replace(reals=activation[:4])
         zeros = np.zeros(max(self.source[-1], self.result[-1]), np.float32)
         microseconds = self.operations(task[0]) / team.VECTOR_OPS_PER_US
@@ -148,53 +163,87 @@ class TiledConvolution(NamedTuple):
 
 
 def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
-    plain = params.stride == params.dilate == (1, 1) and params.num_group == 1
-    whole_vectors = data[-1] % lanes() == params.num_filter % lanes() == 0
-    square = params.kernel == (TAPS, TAPS) and not params.transposed
-    return square and plain and whole_vectors and dtype.name == "float32"
+    return params.has_winograd_window and dtype.name == "float32" and _fills_vectors(params, data)
 
 
-class Winograd(Direct):
-    """For a convolution that `takes` accepts. A pass that would not gain stays oneDNN's."""
+def _fills_vectors(params: ConvolutionParams, data: Shape) -> bool:
+    step = lanes() * params.num_group
+    return params.num_group <= _MOST_GROUPS and data[-1] % step == params.num_filter % step == 0
+
+
+class Winograd(Gemm):
+    """For a convolution that `takes` accepts. A pass that would not gain is left to the others."""
 
     def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         super().__init__(params, data, dtype)
-        self._to_output = TiledConvolution(data, params.output_shape(data))
-        self._to_data = TiledConvolution(*reversed(self._to_output))
+        x, y = ((*shape[:-1], shape[-1] // params.num_group) for shape in (data, self.result.shape))
+        #: Of one group.
+        self._to_output = TiledConvolution(x, y, params.dilate[0])
+        self._to_data = TiledConvolution(y, x, params.dilate[0])
 
     def _formats(self, back: bool) -> tuple[Handle, Handle]:
-        """The weights as stored and as packed. Going back, channels and filters change places."""
-        order = (1, 0, 2, 3) if back else (0, 1, 2, 3)
-        dims, strides = (tuple(each[axis] for axis in order) for each in self.weight_axes)
+        """A group's weights as stored and as packed. Going back, channels and filters swap."""
+        order = (2, 1, 3, 4) if back else (1, 2, 3, 4)
+        dims, strides = (tuple(each[axis] for axis in order) for each in self.grouped_axes)
         blocked = dnnl.BLOCKED_FILTERS[block()]
-        return tensor(dims, self.dtype, strides), tensor(dims, self.dtype, blocked)
+        return tensor(dims, self.weight_dtype, strides), tensor(dims, self.dtype, blocked)
 
-    def forward(self, bias: DType | None, epilogue: EpilogueParams) -> Forward:
-        tiled = self._to_output
-        if not tiled.pays():
-            return super().forward(bias, epilogue)
+    def _pack(
+        self, routine: Routine, back: bool, weight: Array, scales: Array, packed: Array
+    ) -> None:
+        tiled, (stored, blocked) = self._to_data if back else self._to_output, self._formats(back)
+        steps = self.grouped_axes[1][0] * self.weight_dtype.itemsize, 4 * tiled.result[-1]
+        for group in range(self.params.num_group):
+            source, own_scales = _of_group(group, (weight, scales), steps)
+            result = packed.plus(4 * tiled.packed_floats * group)
+            reorder(routine, (stored, source), (blocked, result), own_scales, tiled.result[-1:])
 
-        def pack(routine: Routine, weight: Array, scales: Array, packed: Array) -> None:
-            stored, blocked = self._formats(back=False)
-            reorder(routine, (stored, weight), (blocked, packed), scales, tiled.result[-1:])
+    def _convolve(
+        self, routine: Routine, back: bool, x: Map, packed: Array, bias: Array, tail: Tail
+    ) -> None:
+        """For a tail with no formula."""
+        tiled, groups = self._to_data if back else self._to_output, self.params.num_group
+        channels, filters = tiled.source[-1], tiled.result[-1]
+        pitches = (x.pitch or channels * groups, filters * groups, tail.y.pitch or filters * groups)
+        arrays = (x.array, packed, bias, tail.residual, tail.y.array)
+        steps = [4 * floats for floats in (channels, tiled.packed_floats, *[filters] * 3)]
+        activation = Activation.of(tail.activation)
+        for group in range(groups):
+            tiled.convolve(routine, back, activation, pitches, *_of_group(group, arrays, steps))
 
-        def run(routine: Routine, *arrays: Array) -> None:
-            tiled.convolve(routine, False, Activation.of(epilogue), *arrays)
+    def forward(self, bias: DType | None, tail: Tail) -> Forward:
+        if not self._to_output.pays() or bias not in (None, self.dtype):
+            return super().forward(bias, tail)
 
-        return Forward("Winograd", 4 * tiled.packed_floats, pack, run, keeps_nan=True)
+        def pack(routine: Routine, *arrays: Array) -> None:
+            self._pack(routine, False, *arrays)
+
+        def run(routine: Routine, x: Map, packed: Array, bias: Array) -> None:
+            with tail.in_two(routine, self.result, activates=True, slices=True) as y:
+                self._convolve(routine, False, x, packed, bias, tail._replace(y=y))
+
+        nbytes = 4 * self._to_output.packed_floats * self.params.num_group
+        return Forward("Winograd", nbytes, pack, run)
 
     def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
-        tiled = self._to_data
-        if not tiled.pays():
+        if not self._to_data.pays():
             return super().data_gradient(routine, dy, weight, dx)
-        stored, blocked = self._formats(back=True)
-        packed = routine.allocate(4 * tiled.packed_floats)
-        reorder(routine, (stored, weight), (blocked, packed))
-        tiled.convolve(routine, True, Activation(), dy, packed, NOTHING, NOTHING, dx)
+        packed = routine.allocate(4 * self._to_data.packed_floats * self.params.num_group)
+        self._pack(routine, True, weight, NOTHING, packed)
+        self._convolve(
+            routine, True, Map(dy, self.dtype), packed, NOTHING, Tail(Map(dx, self.dtype))
+        )
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
-        if not self._to_output.pays():
+        plain = self.params.num_group == self._to_output.dilation == 1
+        if not (plain and self._to_output.pays()):
             return super().weight_gradient(routine, dy, x, d_weight)
         stored, blocked = self._formats(back=False)
         packed = self._to_output.correlate(routine, x, dy)
         reorder(routine, (blocked, packed), (stored, d_weight))
+
+
+def _of_group(group: int, arrays: Sequence[Array], steps: Sequence[int]) -> list[Array]:
+    """`steps` are the bytes from one group's part of each to the next."""
+    pairs = zip(arrays, steps, strict=True)
+    return [each if each == NOTHING else each.plus(step * group) for each, step in pairs]

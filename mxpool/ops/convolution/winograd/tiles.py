@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from mxpool.core.launch import WORD
 from mxpool.jit import memory
 from mxpool.jit import vector as v
-from mxpool.jit.arguments import start_of, unpack
+from mxpool.jit.arguments import table_of, unpack
 from mxpool.jit.control import counting
 from mxpool.jit.isa import lanes
 from mxpool.jit.memory import word
 from mxpool.jit.staging import staged
-from mxpool.jit.vector import F32, I8, I32, I64, Operand, Value
+from mxpool.jit.vector import F32, I32, I64, Operand, Value
 
 from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, B, Grid, at, load, sandwich
 
@@ -42,6 +42,11 @@ class Arguments(NamedTuple):
     output_height: Any
     output_width: Any
     filters: Any
+    dilation: Any
+    # The floats from one position to the next.
+    source_pitch: Any
+    residual_pitch: Any
+    result_pitch: Any
     flipped: Any  # whether the taps are read last to first
     task_tiles: Any
     task_channels: Any
@@ -73,7 +78,7 @@ def open_frame(call: Value) -> Frame:
     thread = v.where(word(call, WORD["threads"]) > 1, thread, 0)
     return Frame(
         args._replace(reals=tuple(each.to(F32) for each in args.reals)),
-        at(memory.address(start_of(call), I8, args.zeros)),
+        table_of(call, args.zeros, F32),
         tuple(arrays[:5]),
         at(scratch, thread * args.thread_floats),
     )
@@ -85,21 +90,22 @@ def worklist_at(frame: Frame, *offsets: Operand) -> Value:
 
 
 def corner(args: Arguments, tile: Value) -> Place:
-    """The place of a tile's first output."""
-    line = tile // args.tile_columns
-    return (
-        line // args.tile_rows,
-        line % args.tile_rows * OUTPUTS,
-        tile % args.tile_columns * OUTPUTS,
-    )
+    """The place of a tile's first output.
+
+    Its others follow at the layer's dilation, so that many tiles interleave along each axis.
+    """
+    line, step = tile // args.tile_columns, args.dilation
+    numbers = (line % args.tile_rows, tile % args.tile_columns)
+    top, left = (number // step * (step * (OUTPUTS - 1)) + number for number in numbers)
+    return line // args.tile_rows, top, left
 
 
 def _position_at(
     frame: Frame, array: Value, place: Place, sizes: tuple[Value, ...]
 ) -> tuple[Value, Value]:
     """Its address, and whether it is in the image. One that is not holds zeros."""
-    (image, row, column), (height, width, channels) = place, sizes
-    address = at(array, ((image * height + row) * width + column) * channels)
+    (image, row, column), (height, width, pitch) = place, sizes
+    address = at(array, ((image * height + row) * width + column) * pitch)
     inside = row.below(height) & column.below(width)
     return v.each(v.builder().select, inside, address, frame.zeros), inside
 
@@ -108,7 +114,7 @@ def input_at(frame: Frame, place: Place) -> tuple[Value, Value]:
     """A position of the step's x, counted from the start of its padding."""
     args, (image, row, column) = frame.args, place
     place = (image, row - args.pad_top, column - args.pad_left)
-    return _position_at(frame, frame.arrays[0], place, (args.height, args.width, args.channels))
+    return _position_at(frame, frame.arrays[0], place, (args.height, args.width, args.source_pitch))
 
 
 def gradient_at(frame: Frame, place: Place) -> tuple[Value, Value]:
@@ -117,9 +123,14 @@ def gradient_at(frame: Frame, place: Place) -> tuple[Value, Value]:
     return _position_at(frame, frame.arrays[1], place, sizes)
 
 
-def patch(first: Place, side: int) -> list[list[Place]]:
-    image, top, left = first
-    return [[(image, top + i, left + j) for j in range(side)] for i in range(side)]
+def beside(args: Arguments, place: Place, down: Operand, across: Operand) -> Place:
+    """That many taps, or outputs of a tile, further on."""
+    image, row, column = place
+    return image, row + args.dilation * down, column + args.dilation * across
+
+
+def patch(args: Arguments, first: Place, side: int) -> list[list[Place]]:
+    return [[beside(args, first, i, j) for j in range(side)] for i in range(side)]
 
 
 def gather(first: Value, plane: Value) -> list[list[Value]]:
@@ -137,12 +148,13 @@ def transform_input(frame: Frame, tile: Value, slot: Value, low: Value, count: V
     """Some channels of the step's x, into (chunk, 36, slot, channel)."""
     args = frame.args
     places = [
-        [input_at(frame, each)[0] for each in line] for line in patch(corner(args, tile), SIDE)
+        [input_at(frame, each)[0] for each in line]
+        for line in patch(args, corner(args, tile), SIDE)
     ]
     with counting(0, count, lanes()) as channel:
         grid = sandwich(B, [[load(place, low, channel) for place in line] for line in places])
         for line in places[TAPS - 1 :]:  # what the next tile is the first to read
             for place in line[TAPS - 1 :]:
-                memory.prefetch(at(place, low, channel, args.channels * OUTPUTS))
+                memory.prefetch(at(place, low, channel, args.source_pitch * OUTPUTS))
         chunk = channel // CHUNK * MATRICES * args.input_plane
         scatter(grid, at(frame.scratch, chunk, slot * CHUNK, channel % CHUNK), args.input_plane)

@@ -53,7 +53,7 @@ _SPARSE = 16
 def _transform_gradient(frame: Frame, tile: Value, slot: Value, low: Value, count: Value) -> None:
     """Some filters of dy, into (block, 36, slot, filter)."""
     args = frame.args
-    outputs = patch(corner(args, tile), OUTPUTS)
+    outputs = patch(args, corner(args, tile), OUTPUTS)
     places = [[gradient_at(frame, place)[0] for place in line] for line in outputs]
     with counting(0, v.round_up(count, block()), lanes()) as index:
         filter_ = low + v.minimum(index, count - lanes())  # spare lanes repeat the last ones

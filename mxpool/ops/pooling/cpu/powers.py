@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from mxpool.core.dtypes import DType
 from mxpool.jit import vector as v
+from mxpool.jit.exponentials import polynomial
 from mxpool.jit.vector import F64, I64, Value, where
 
 #: Added to a small float64, this leaves the nearest integer in the low bits.
@@ -31,13 +31,6 @@ def root(x: Value, degree: int, result: DType) -> Value:
     return where((size > 0) & (size < math.inf), v.math("copysign", y, x), x)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x * coefficients[-1] + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = v.math("fmuladd", total, x, coefficient)
-    return total
-
-
 def _log2(x: Value) -> Value:
     """Within 1e-10. With x = m * 2**e and m near 1, ln(m) = 2 * atanh((m - 1) / (m + 1))."""
     subnormal = x < 2.0**-1022
@@ -46,14 +39,14 @@ def _log2(x: Value) -> Value:
     m = (raw - ((biased - 1023) << 52)).cast("bitcast", F64)
     e = (biased + _SHIFT_BITS).cast("bitcast", F64) - (_SHIFT + 1023)
     z = (m - 1) / (m + 1)
-    series = _polynomial(z * z, [2 / math.log(2) / (2 * k + 1) for k in range(6)])
+    series = polynomial(z * z, [2 / math.log(2) / (2 * k + 1) for k in range(6)])
     return where(subnormal, e - 64, e) + z * series
 
 
 def _exp2(x: Value) -> Value:
     """Within 1e-10 relatively, for results that are normal numbers."""
     shifted = x + _SHIFT
-    series = _polynomial(
+    series = polynomial(
         x - (shifted - _SHIFT), [math.log(2) ** k / math.factorial(k) for k in range(10)]
     )
     return (series.cast("bitcast", I64) + (shifted.cast("bitcast", I64) << 52)).cast("bitcast", F64)

@@ -1,0 +1,263 @@
+"""Which convolutions run as an implicit matrix product, and how their work is cut up."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from mxpool.backends.onednn import library as dnnl
+from mxpool.backends.onednn.primitives import reorder, tensor
+from mxpool.core.dtypes import DTYPES, DType
+from mxpool.core.layout import Shape, ceil_div
+from mxpool.core.routine import NOTHING, Array, Routine
+from mxpool.jit import team
+from mxpool.jit.compiler import native
+from mxpool.jit.isa import lanes, target
+from mxpool.jit.vector import round_up
+from mxpool.ops.elementwise import formula as f
+from mxpool.ops.elementwise.kernels import without_numbers
+
+from ..direct import Direct, Forward
+from ..params import ConvolutionParams
+from ..tail import Map, Tail
+from . import kernel, regions
+from .kernel import WIDTH, Arguments, Block, KernelKey, Region, height
+
+_FLOAT32 = DTYPES["float32"]
+#: A wide window has many small regions, which would leave most of each register block empty.
+_MOST_REGIONS = 100
+#: The bytes of data that a task should read and write, so that they stay in the L1 cache.
+_TASK_BYTES = 32 << 10
+#: Weights beyond this many bytes do not stay in the L2 cache, so each must serve this many blocks.
+_CACHED_WEIGHTS, _LEAST_BLOCKS = 256 << 10, 8
+
+
+@lru_cache(maxsize=1024)
+def _blocks(groups: int, filters: int, source_step: int, panel: int, by_lane: bool) -> np.ndarray:
+    """Each group's filters, in blocks that are as wide and as even as they can be."""
+    vectors, found = ceil_div(filters, lanes()), []
+    count = ceil_div(vectors, WIDTH)
+    for group, number in itertools.product(range(groups), range(count)):
+        first, end = (each * vectors // count for each in (number, number + 1))
+        low, high = first * lanes(), min(end * lanes(), filters)
+        source = (low if by_lane else group) * source_step
+        found.append(
+            Block(group * filters + low, high - low, source, (group * vectors + first) * panel)
+        )
+    return np.array(found, np.int64)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A convolution, or with `transposed` a deconvolution, between two 4-D shapes."""
+
+    source: Shape
+    result: Shape
+    #: For each spatial axis: its taps, stride, dilation and pad.
+    windows: tuple[Shape, ...]
+    transposed: bool
+    groups: int
+    dtype: DType
+
+    @cached_property
+    def axes(self) -> list[regions.Axis]:
+        triples = zip(self.source[1:-1], self.result[1:-1], self.windows, strict=True)
+        return [regions.axis(m, n, *window, self.transposed) for m, n, window in triples]
+
+    @cached_property
+    def lane_group(self) -> int:
+        """The channels of a group if several fill a vector, and otherwise 0."""
+        size = self.source[-1] // self.groups
+        fills = self.source[-1] == self.result[-1] and size < lanes() and lanes() % size == 0
+        return size * (self.groups > 1 and fills and (size == 1 or not self.transposed))
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.dtype.name == "bfloat16" and not self.lane_group
+
+    def is_possible(self) -> bool:
+        even = self.source[-1] // self.groups % 2 == 0
+        few = math.prod(len(axis.stretches) for axis in self.axes) <= _MOST_REGIONS
+        return few and (not self.has_pairs or (even and target().has_bfloat16))
+
+    @cached_property
+    def terms(self) -> int:
+        """Of one tap."""
+        return self.source[-1] // self.groups // (1 + self.has_pairs)
+
+    @cached_property
+    def panel(self) -> int:
+        """In bytes."""
+        return self.windows[0][0] * self.windows[1][0] * self.terms * target().vector_bytes
+
+    @cached_property
+    def blocks(self) -> np.ndarray:
+        groups, itemsize = 1 if self.lane_group else self.groups, self.dtype.itemsize
+        step = itemsize if self.lane_group else itemsize * self.source[-1] // groups
+        return _blocks(groups, self.result[-1] // groups, step, self.panel, bool(self.lane_group))
+
+    @property
+    def packed_bytes(self) -> int:
+        last = Block(*self.blocks[-1].tolist())
+        return int(last.weights + ceil_div(last.filters, lanes()) * self.panel)
+
+    def pack(
+        self, routine: Routine, axes: tuple[Shape, Shape], dtype: DType, *arrays: Array
+    ) -> None:
+        """`axes` are the lengths and strides of the weight's groups, filters, channels and taps.
+
+        `arrays` are the weight, a scale for each filter or NOTHING, and the result.
+        """
+        (dims, strides), (weight, scales, packed) = axes, arrays
+        if self.lane_group:  # as one group, whose filters each have the channels of their own
+            filter_step = strides[1] if dims[1] > 1 else strides[0]
+            dims, strides = (
+                (1, dims[0] * dims[1], *dims[2:]),
+                (math.prod(dims), filter_step, *strides[2:]),
+            )
+        blocked = tensor(dims, _FLOAT32, dnnl.GROUPED_PANELS[lanes()])
+        if self.has_pairs:
+            blocked = tensor(dims, self.dtype, dnnl.GROUPED_PANELS_OF_PAIRS)
+        reorder(
+            routine, (tensor(dims, dtype, strides), weight), (blocked, packed), scales, dims[:2]
+        )
+
+    def _task_positions(self, tasks: int) -> tuple[int, bool]:
+        """The most of a task, and whether the threads should each take some of the filters."""
+        positions, weights = math.prod(self.result[:-1]), self.packed_bytes
+        by_filter = weights > math.prod(self.source) * self.dtype.itemsize
+        if by_filter:
+            most = ceil_div(positions, ceil_div(tasks, len(self.blocks)))
+        else:
+            row_bytes = (self.source[-1] + self.result[-1]) * self.dtype.itemsize
+            most = min(ceil_div(positions, tasks), _TASK_BYTES // row_bytes)
+        least = _LEAST_BLOCKS if weights > _CACHED_WEIGHTS else _LEAST_BLOCKS // 2
+        return min(
+            round_up(max(most, least * height()), height()), kernel.TASK_POSITIONS
+        ), by_filter
+
+    def _regions(self, most: int, pitch: int) -> tuple[list[Region], list[int]]:
+        """The regions, and the one that each task's positions are in. `pitch` is in bytes."""
+        found: list[Region] = []
+        owners: list[int] = []
+        (rows, columns), tap_bytes = self.axes, self.terms * target().vector_bytes
+        adjacent = not self.lane_group and columns.tap_step == 1
+        adjacent &= columns.dilation * pitch == 4 * self.terms
+        for down, across in itertools.product(rows.stretches, columns.stretches):
+            positions = self.result[0] * down.outputs * across.outputs
+            size = round_up(ceil_div(positions, ceil_div(positions, most)), height())
+            region = Region(
+                *(len(owners), size, positions, down.outputs, across.outputs),
+                (down.source * self.source[2] + across.source) * pitch,
+                down.output * self.result[2] + across.output,
+                (down.tap * self.windows[1][0] + across.tap) * tap_bytes,
+                down.taps,
+                *((1, across.taps * self.terms) if adjacent else (across.taps, self.terms)),
+            )
+            owners += [len(found)] * ceil_div(positions, size)
+            found.append(region)
+        return found, owners
+
+    def run(self, routine: Routine, bias: DType | None, tail: Tail, x: Map, *arrays: Array) -> None:
+        """`arrays` are the packed weights and the bias."""
+        tail = tail.as_formula(self.dtype)
+        maps = (tail.y, *tail.operands)
+        (rows, columns), (_, height_, width, channels) = self.axes, self.source
+        pitch = (x.pitch or channels) * self.dtype.itemsize
+        density = math.prod(axis.output_step for axis in self.axes)
+        products = self.packed_bytes / target().vector_bytes * math.prod(self.result[:-1]) / density
+        traffic = (math.prod(self.source) + math.prod(self.result)) * self.dtype.itemsize
+        microseconds = products / team.VECTOR_OPS_PER_US + traffic / team.BYTES_PER_US
+        wanted = team.tasks_for(microseconds)
+        most, by_filter = self._task_positions(wanted)
+        found, owners = self._regions(most, pitch)
+        shares = min(wanted if by_filter else ceil_div(wanted, len(owners)), len(self.blocks))
+        tap_bytes = self.terms * target().vector_bytes
+        args = Arguments(
+            *((1, len(owners)) if by_filter else (shares, 1)),
+            *(len(owners), shares, len(self.blocks)),
+            *(
+                height_ * width * pitch,
+                rows.source_step * width * pitch,
+                columns.source_step * pitch,
+            ),
+            *(math.prod(self.result[1:3]), rows.output_step * self.result[2], columns.output_step),
+            *(rows.dilation * width * pitch, columns.dilation * pitch),
+            *(rows.tap_step * self.windows[1][0] * tap_bytes, columns.tap_step * tap_bytes),
+            self.panel,
+            *[*(each.pitch or self.result[-1] for each in maps), 0, 0, 0][:4],
+        )._replace(reals=f.numbers(tail.formula))
+        tables = {"owners": np.array(owners), "regions": np.array(found), "blocks": self.blocks}
+        launch = team.launch(
+            self._kernel(bias, tail), len(owners) * shares, microseconds, args, **tables
+        )
+        routine.run(launch, x.array, *arrays, *(each.array for each in maps))
+
+    def _kernel(self, bias: DType | None, tail: Tail) -> int:
+        filters = self.result[-1] // (1 if self.lane_group else self.groups)
+        key = KernelKey(
+            *(self.dtype, bias or _FLOAT32, self.lane_group),
+            target().name == "AVX-512" or filters % lanes() > 0,  # whose masks cost nothing
+            without_numbers(tail.formula),
+            tuple(each.dtype for each in (tail.y, *tail.operands)),
+            tuple(each.per_filter for each in tail.operands),
+        )
+        return native(kernel.multiplier, key)
+
+
+def _planar(items: Sequence[int], filler: int, at: int = 0) -> Shape:
+    """With an axis of height added, if these are of a 1-D convolution."""
+    return (*items[:at], filler, *items[at:])
+
+
+class Gemm(Direct):
+    """A pass that the kernel cannot take stays oneDNN's."""
+
+    def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
+        super().__init__(params, data, dtype)
+        result, (dims, strides) = self.result.shape, self.weight_axes
+        windows = tuple(zip(params.kernel, params.stride, params.dilate, self.padding, strict=True))
+        if params.num_group == 1:
+            dims, strides = (1, *dims), (math.prod(dims), *strides)
+        if params.rank == 1:
+            data, result, windows = (
+                _planar(data, 1, 1),
+                _planar(result, 1, 1),
+                ((1, 1, 1, 0), *windows),
+            )
+            dims, strides = _planar(dims, 1, 3), _planar(strides, math.prod(dims), 3)
+        self.grouped_axes = dims, strides
+        self._product = Product(data, result, windows, params.transposed, params.num_group, dtype)
+        self.reads_slices = self._product.is_possible()
+
+    def forward(self, bias: DType | None, tail: Tail) -> Forward:
+        product = self._product
+        if not product.is_possible():
+            return super().forward(bias, tail)
+
+        def pack(routine: Routine, *arrays: Array) -> None:
+            product.pack(routine, self.grouped_axes, self.weight_dtype, *arrays)
+
+        def run(routine: Routine, x: Map, *arrays: Array) -> None:
+            product.run(routine, bias, tail, x, *arrays)
+
+        name = f"panels {product.lane_group} {product.has_pairs}"
+        return Forward(name, product.packed_bytes, pack, run)
+
+    def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
+        """The transposed product, in which the filters and the channels change places."""
+        forward = self._product
+        back = replace(
+            forward, source=forward.result, result=forward.source, transposed=not forward.transposed
+        )
+        if not back.is_possible() or back.lane_group != forward.lane_group:
+            return super().data_gradient(routine, dy, weight, dx)
+        dims, strides = ((each[0], each[2], each[1], *each[3:]) for each in self.grouped_axes)
+        packed = routine.allocate(back.packed_bytes)
+        back.pack(routine, (dims, strides), self.weight_dtype, weight, NOTHING, packed)
+        back.run(routine, None, Tail(Map(dx, self.dtype)), Map(dy, self.dtype), packed, NOTHING)

@@ -1,0 +1,184 @@
+"""The routine of a subgraph.
+
+Its members fall into *sections*. Each takes as many samples at a time as keep its feature maps in
+the cache, and that number grows as the maps shrink, so that deep layers read their weights once::
+
+    samples 0, 1, 2, 3 one by one  ->  samples 0-1, 2-3  ->  samples 0-3
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mxpool.core.dtypes import itemsize_of
+from mxpool.core.layout import Shape
+from mxpool.core.operator import Plan
+from mxpool.core.routine import Array, Pass, Routine, Space
+
+from ..use import Use
+from . import placement
+from .body import Body, Member
+
+#: What a member may read and write at a time, for that to stay in a last-level cache.
+_CACHED_BYTES = 8 << 20
+
+
+class _Part(NamedTuple):
+    """A member's routine, or a section's."""
+
+    routine: Routine
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+    #: How often it runs, and the bytes by which some of its tensors advance each time.
+    repeats: int = 1
+    advances: Mapping[Any, int] = {}
+
+
+class SubgraphPlan(Plan):
+    has_train_mode = True
+    has_gradient = False
+
+    def __init__(self, body: Body, known: Mapping[int, Shape]) -> None:
+        self._body, self._shapes = body, body.shapes(known)
+        self._uses: dict[tuple[Any, ...], Use] = {}
+        self._routines: dict[tuple[Any, ...], Routine] = {}
+
+    def backward(self, routine: Routine) -> None:
+        raise NotImplementedError
+
+    def forward(self, routine: Routine) -> None:
+        body = self._body
+        inputs, (batched, sections) = range(body.inputs), self._sections(routine.pass_)
+        if len(sections) == 1 and sections[0][1] == 1:
+            return self._add_members(routine, body.members, self._shapes, inputs, body.outputs)
+        parts = [self._section(members, repeats, batched) for members, repeats in sections]
+        sizes = {each: self._nbytes(each, self._shapes) for part in parts for each in part.outputs}
+        _add_parts(routine, parts, sizes, _outer(inputs, body.outputs), {})
+
+    def _nbytes(self, tensor: Any, shapes: Mapping[int, Shape]) -> int:
+        return math.prod(shapes[tensor]) * itemsize_of(self._body.dtypes[tensor])
+
+    def _use(self, member: Member, shapes: Mapping[int, Shape]) -> Use:
+        """Members that are alike share one."""
+        kind, dtypes = member.kind, tuple(self._body.dtypes[tensor] for tensor in member.inputs)
+        given = tuple(shapes[tensor] for tensor in member.inputs)
+        if (key := (kind, given, dtypes)) not in self._uses:
+            self._uses[key] = Use.of(
+                kind.operator, kind.params, kind.signature, given, dtypes, None
+            )
+        return self._uses[key]
+
+    def _batched(self) -> set[int]:
+        """The tensors that hold a part for each sample, if the samples are independent."""
+        batched: set[int] = set()
+        shared: set[int] = set()
+        for member in self._body.members:
+            with member.blamed():
+                names = self._use(member, self._shapes).plan.batched
+            if not names:
+                return set()
+            for name, tensor in member.tensors.items():
+                (batched if name in names or tensor in member.outputs else shared).add(tensor)
+        alike = len({self._shapes[tensor][0] for tensor in batched}) == 1
+        return batched if alike and not batched & shared else set()
+
+    def _sections(self, pass_: Pass) -> tuple[set[int], list[tuple[list[Member], int]]]:
+        """The batched tensors, and each section's members and repeats."""
+        members = self._body.members
+        if pass_ is not Pass.INFER or not (batched := self._batched()):
+            return set(), [(members, 1)]
+        samples, repeats, found = self._shapes[min(batched)][0], 1, []
+        for member in reversed(members):
+            nbytes = sum(
+                self._nbytes(t, self._shapes) for t in batched & {*member.tensors.values()}
+            )
+            while repeats < samples and (samples % repeats or nbytes > repeats * _CACHED_BYTES):
+                repeats += 1
+            found.append((member, repeats))
+        runs = itertools.groupby(reversed(found), lambda pair: pair[1])
+        return batched, [([member for member, _ in run], repeats) for repeats, run in runs]
+
+    def _section(self, members: list[Member], repeats: int, batched: set[int]) -> _Part:
+        shapes = dict(self._shapes)
+        shapes |= {t: (shapes[t][0] // repeats, *shapes[t][1:]) for t in batched}
+        written = [tensor for member in members for tensor in member.outputs]
+        inputs = sorted({tensor for member in members for tensor in member.inputs} - {*written})
+        later = (member for member in self._body.members if member.outputs[0] > written[-1])
+        needed = {*self._body.outputs, *(tensor for member in later for tensor in member.inputs)}
+        outputs = [tensor for tensor in written if tensor in needed]
+        routine = Routine((), (), Pass.INFER)
+        self._add_members(routine, members, shapes, inputs, outputs)
+        advances = {t: self._nbytes(t, shapes) for t in batched & {*inputs, *outputs}}
+        return _Part(routine, inputs, outputs, repeats, advances)
+
+    def _add_members(
+        self,
+        routine: Routine,
+        members: Sequence[Member],
+        shapes: Mapping[int, Shape],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+    ) -> None:
+        outer, uses = _outer(inputs, outputs), [self._use(member, shapes) for member in members]
+        slices = placement.slices(members, uses, outer) if routine.pass_ is Pass.INFER else {}
+        sizes: dict[Hashable, int] = {}
+        parts = []
+        for member, use in zip(members, uses, strict=True):
+            pitches = {name: slices[t].pitch for name, t in member.tensors.items() if t in slices}
+            with member.blamed():
+                own = self._routine(use, routine.pass_, pitches)
+            hidden = dict(_hidden(member, use, own))
+            sizes |= hidden | {tensor: self._nbytes(tensor, shapes) for tensor in member.outputs}
+            parts.append(_Part(own, member.inputs, (*member.outputs, *hidden)))
+        itemsizes = {tensor: itemsize_of(self._body.dtypes[tensor]) for tensor in slices}
+        inside = {t: (each.whole, each.channel * itemsizes[t]) for t, each in slices.items()}
+        _add_parts(routine, parts, sizes, outer, inside)
+
+    def _routine(self, use: Use, pass_: Pass, pitches: Mapping[str, int]) -> Routine:
+        if (key := (use, pass_, *pitches.items())) not in self._routines:
+            serving = use.serving(pass_, differentiated=False)
+            assert serving is not None
+            self._routines[key] = use.routine(serving, pitches=pitches)
+        return self._routines[key]
+
+
+def _hidden(member: Member, use: Use, routine: Routine) -> Iterator[tuple[Hashable, int]]:
+    """A member's hidden outputs, and the bytes that its routine writes to each."""
+    for name in use.signature.hidden:
+        nbytes = math.prod(use.shapes[name]) * itemsize_of(use.dtypes[name])
+        yield (member.outputs, name), nbytes * routine.uses(routine[name])
+
+
+def _outer(inputs: Sequence[int], outputs: Sequence[int]) -> dict[Any, Array]:
+    places = {tensor: Array(Space.INPUT, number) for number, tensor in enumerate(inputs)}
+    return places | {tensor: Array(Space.OUTPUT, number) for number, tensor in enumerate(outputs)}
+
+
+def _add_parts(
+    routine: Routine,
+    parts: Sequence[_Part],
+    sizes: Mapping[Any, int],
+    outer: Mapping[Any, Array],
+    inside: Mapping[Any, tuple[int, int]],
+) -> None:
+    """`inside` has the tensors that lie in another, with their offsets. The rest go in an arena."""
+    sizes = {tensor: size for tensor, size in sizes.items() if tensor not in outer}
+    sizes |= {part.routine: part.routine.scratch_bytes for part in parts}
+    needs = [
+        [inside.get(tensor, (tensor,))[0] for tensor in (*part.inputs, *part.outputs, part.routine)]
+        for part in parts
+    ]
+    offsets, total = placement.arena(needs, sizes)
+    start = routine.allocate(total)
+    places = {**outer, **{thing: start.plus(offset) for thing, offset in offsets.items()}}
+    places |= {tensor: places[whole].plus(offset) for tensor, (whole, offset) in inside.items()}
+    for part in parts:
+        for turn in range(part.repeats):
+            inputs, outputs = (
+                [places[tensor].plus(turn * part.advances.get(tensor, 0)) for tensor in tensors]
+                for tensors in (part.inputs, part.outputs)
+            )
+            routine.include(part.routine, inputs, outputs, places[part.routine])

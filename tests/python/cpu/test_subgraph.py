@@ -1,0 +1,152 @@
+"""Runs of nodes that become one in inference, against the original on stock's operators."""
+
+import mxnet as mx
+import numpy as np
+import pytest
+from models import assert_near, last, operators, values_for
+from mxnet import sym as F
+
+import mxpool
+from mxpool.core.routine import Pass
+from mxpool.graph.context import Context
+from mxpool.graph.ir import Graph
+from mxpool.graph.pipeline import fit
+from mxpool.ops.subgraph import placement, plans
+
+
+def conv(x, filters=16, size=1, **params):
+    pad = (size // 2 * params.get("dilate", (1,))[0],) * 2
+    return F.Convolution(x, kernel=(size, size), pad=pad, num_filter=filters, **params) / size / 4
+
+
+def dense_block(x):
+    x = conv(x)
+    for _ in range(3):
+        x = F.concat(
+            x, F.Convolution(F.relu(F.BatchNorm(x)), kernel=(3, 3), pad=(1, 1), num_filter=16)
+        )
+    return F.Pooling(x, kernel=(2, 2), stride=(2, 2))
+
+
+def inception(x):
+    y = conv(x, 5)
+    inner = F.concat(conv(y, 3), F.Pooling(y, kernel=(3, 3), pad=(1, 1)))
+    return F.concat(y, inner, conv(y, 16, 3, dilate=(2, 2)), conv(inner, 8, 3, num_group=8))
+
+
+def excited(x):
+    y = conv(x)
+    return conv(F.broadcast_mul(y, F.sigmoid(conv(F.Pooling(y, global_pool=True)))))
+
+
+def through_stock(x):
+    y = conv(x)
+    gate = F.FullyConnected(F.Pooling(y, global_pool=True), num_hidden=16).reshape((0, 0, 1, 1))
+    return conv(F.broadcast_mul(y, gate))
+
+
+def shared_layer(x):
+    weight = F.var("weight")
+    return conv(F.BatchNorm(conv(F.BatchNorm(conv(x, weight=weight)), weight=weight)))
+
+
+#: Graphs, and how many subgraphs they have.
+GRAPHS = {
+    "dense block": (dense_block, 1),
+    "nested concatenations": (inception, 1),
+    "a tensor that is joined twice": (lambda x: conv(F.concat(y := conv(x), y, F.concat(y, x))), 1),
+    "an output that is also joined": (lambda x: F.Group([y := conv(x), F.concat(y, conv(y))]), 1),
+    "a gate": (excited, 1),
+    "a gate through stock's nodes": (through_stock, 2),
+    "side outputs": (lambda x: F.Group([F.cos(y := conv(x)), F.cos(y := conv(y)), conv(y)]), 1),
+    "a shared weight": (shared_layer, 1),
+    "prelu": (lambda x: conv(F.LeakyReLU(conv(x), act_type="prelu")), 1),
+    "deconvolution": (
+        lambda x: conv(
+            F.relu(F.BatchNorm(F.Deconvolution(x, kernel=(4, 4), stride=(2, 2), num_filter=5)))
+        ),
+        1,
+    ),
+}
+
+
+def stock_results(symbol, values):
+    outputs = mx.nd.CachedOp(symbol)(*(mx.nd.array(values[k]) for k in symbol.list_inputs()))
+    return [last(each.asnumpy()) for each in (outputs if isinstance(outputs, list) else [outputs])]
+
+
+@pytest.mark.parametrize("backend", ["", "onednn"])
+@pytest.mark.parametrize("case", GRAPHS)
+def test_results(case, backend, monkeypatch):
+    """Whole, a few samples at a time, and one by one. Each has sizes of its own, to be planned."""
+    monkeypatch.setenv("MXPOOL_BACKEND", backend)
+    build, count = GRAPHS[case]
+    original = build(F.var("data"))
+    converted = mxpool.to_channels_last(original)
+    for width, cached in enumerate((1 << 30, 150_000, 1), 20 + 3 * len(backend)):
+        monkeypatch.setattr(plans, "_CACHED_BYTES", cached)
+        values = values_for(original, data=(6, 16, 17, width))
+        expected, values["data"] = stock_results(original, values), last(values["data"])
+        arrays = {name: mx.nd.array(value) for name, value in values.items()}
+        executor = converted.simple_bind(mx.cpu(), "null", data=arrays["data"].shape)
+        executor.copy_params_from(arrays, arrays, allow_extra_params=True)
+        assert executor.debug_str().count("Op:_contrib_FusedSubgraph") == count
+        for _ in range(2):  # the second time with packed weights
+            for actual, right in zip(executor.forward(), expected, strict=True):
+                assert_near(actual, right)
+
+
+def test_a_change_to_one_weight_or_statistic_is_seen():
+    original = shared_layer(F.var("data"))
+    compiled = mx.nd.CachedOp(mxpool.to_channels_last(original))
+    values = values_for(original, data=(2, 16, 5, 5))
+    arrays = {k: mx.nd.array(last(v) if k == "data" else v) for k, v in values.items()}
+    for name in original.list_inputs():
+        values[name] = values[name] * 1.5
+        arrays[name] *= 1.5
+        y = compiled(*(arrays[each] for each in original.list_inputs()))
+        assert_near(y, *stock_results(original, values), name=name)
+
+
+def test_train_mode_without_a_gradient_uses_the_batchs_statistics():
+    original = dense_block(F.var("data")) * 2 + 1
+    values = values_for(original, data=(3, 16, 6, 6))
+    converted = mxpool.to_channels_last(original)
+    with mx.autograd.train_mode():
+        (expected,) = stock_results(original, values)
+        values["data"] = last(values["data"])
+        arrays = [mx.nd.array(values[name]) for name in original.list_inputs()]
+        assert_near(mx.nd.CachedOp(converted)(*arrays), expected)
+
+
+def test_a_filter_that_a_member_computes_is_packed_on_every_call():
+    params = {"kernel": (1, 1), "num_filter": 4, "no_bias": True, "layout": "NHWC"}
+    template = F.Pooling(F.var("template"), global_pool=True, pool_type="avg", layout="NHWC")
+    graph = F.Convolution(F.var("data"), template, **params)
+    context = Context(False, {"data": (4, 2, 2, 3), "template": (4, 2, 2, 3)}, {"data": "float32"})
+    context.forward_passes = (Pass.INFER,)
+    assert operators(fit(Graph.of(graph), context)) == ["_contrib_FusedSubgraph"]
+    compiled, x = mx.nd.CachedOp(graph), mx.nd.ones((4, 2, 2, 3))
+    assert [compiled(x, x * k).mean().asscalar() for k in (1, 2)] == [3, 6]
+
+
+def test_a_size_that_does_not_fit_is_blamed_on_its_layer():
+    graph = conv(F.Convolution(conv(F.var("data")), kernel=(5, 5), num_filter=4, name="wide"))
+    graph = mxpool.to_channels_last(graph)
+    compiled = mx.nd.CachedOp(graph)
+    x, *weights = map(mx.nd.array, values_for(graph, data=(1, 5, 5, 3)).values())
+    assert compiled(x, *weights).shape == (1, 1, 1, 16)
+    with pytest.raises(mx.MXNetError, match=r"wide.*leaves no output"):
+        compiled(mx.nd.ones((1, 4, 5, 3)), *weights)
+
+
+def test_things_that_are_needed_at_once_never_overlap_and_others_share():
+    random = np.random.default_rng(0)
+    sizes = dict(enumerate(random.integers(0, 1000, 60).tolist()))
+    needs = [[step, *random.integers(max(step - 4, 0), step + 1, 2).tolist()] for step in sizes]
+    offsets, total = placement.arena(needs, sizes)
+    for step in sizes:
+        live = {each for things in needs[step:] for each in things if each <= step}
+        spans = sorted((offsets[each], offsets[each] + sizes[each]) for each in live)
+        assert all(a[1] <= b[0] for a, b in zip(spans, [*spans[1:], (total,)], strict=True))
+    assert total < sum(sizes.values()) / 5
