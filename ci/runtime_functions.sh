@@ -34,21 +34,59 @@ unittest_cupy() {
     done
 }
 
-# Installs mxnet-cu112, which is 500 MB, into an environment of its own, beside stand-in libraries.
+# Makes an environment in the folder $1 with mxnet-cu112, which is 500 MB, and stand-in libraries.
 cuda_wheel() {
-    python3 -m venv .venv-cu112
-    .venv-cu112/bin/pip install --quiet --editable ".[cu112]" pytest
-    mkdir -p .venv-cu112/cuda
-    .venv-cu112/bin/python tests/python/stand_in/build.py .venv-cu112/cuda
+    python3 -m venv "$1"
+    "$1/bin/pip" install --quiet --editable ".[cu112]" hypothesis pytest
+    stand_ins "$1"
+}
+
+stand_ins() {
+    rm -rf "$1/cuda"
+    mkdir -p "$1/cuda" "$1/host_gpu"
+    "$1/bin/python" tests/python/stand_in/build.py "$1/cuda"
+}
+
+# Runs pytest in such an environment. Its processes share the kernels that the host has compiled.
+on_stand_ins() {
+    LD_LIBRARY_PATH=$1/cuda HOST_GPU_CACHE=$1/host_gpu "$1/bin/python" -m pytest -q "${@:2}"
+}
+
+# Each suite chooses whose kernels a GPU runs, and so needs a process of its own.
+dispatch_tests() {
+    for suite in tests/python/stand_in/test_*.py; do
+        on_stand_ins "$1" "$suite"
+    done
 }
 
 # Needs no GPU.
 unittest_gpu_dispatch() {
-    cuda_wheel
-    for suite in tests/python/stand_in/test_*.py; do
-        LD_LIBRARY_PATH=$PWD/.venv-cu112/cuda .venv-cu112/bin/python -m pytest -q "$suite"
-    done
+    cuda_wheel "$PWD/.venv-cu112"
+    dispatch_tests "$PWD/.venv-cu112"
 }
+
+# The CPU operators' tests and the dispatch tests on each supported CUDA wheel, or on those in WHEELS.
+# The wheels take turns in one environment, so the bridge and the kernels are compiled once.
+unittest_wheels() (
+    installed=mxnet-cu112 work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    supported="from mxpool.native.abi.builds import *; print(*SUPPORTED_BUILDS.values())"
+    wheels=${WHEELS:-$(python -c "$supported" | grep -o 'mxnet-cu[0-9]*')}
+    headers=$(python -c "import mxnet; print(mxnet.__path__[0])")/include  # the bridge's
+    cuda_wheel "$work"
+    for wheel in $wheels; do
+        echo "== $wheel"
+        "$work/bin/pip" uninstall --quiet --yes "$installed"
+        "$work/bin/pip" install --quiet --no-deps --no-compile "$wheel==1.9.1"
+        installed=$wheel
+        diff -r "$headers" "$work"/lib/python*/site-packages/mxnet/include
+        stand_ins "$work"
+        LD_LIBRARY_PATH=$work/cuda "$work/bin/mxpool" check cpu | grep -E "\($wheel\)"
+        on_stand_ins "$work" -k "not other_formats" \
+            tests/python/cpu/test_{operator,known_cases,onednn_formats,second_order,unpool,foreign_memory,stock_faults,stock_passes}.py
+        dispatch_tests "$work"
+    done
+)
 
 # All 34 zoo models, GluonCV's, and examples/classify.py, which downloads 47 MB of weights once.
 unittest_models() {
@@ -83,7 +121,7 @@ address_sanitizer() {
 # Reads of freed memory inside MXNet, which AddressSanitizer cannot see. Needs valgrind. It takes
 # the CUDA wheel, since only that one looks at an operator's closure again after running it.
 valgrind() (
-    cuda_wheel
+    cuda_wheel "$PWD/.venv-cu112"
     export LD_LIBRARY_PATH=$PWD/.venv-cu112/cuda
     export NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+f16c,+fma  # valgrind has no AVX-512
     calls=".venv-cu112/bin/python tests/python/common/brief_calls.py" log=.venv-cu112/valgrind.log

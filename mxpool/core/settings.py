@@ -7,6 +7,7 @@ import os
 from .errors import OperatorError
 
 BACKENDS = ("numba", "onednn")
+GPU_BACKEND = "MXPOOL_GPU_BACKEND"
 
 
 def preference() -> str | None:
@@ -15,6 +16,14 @@ def preference() -> str | None:
     if name not in (None, *BACKENDS):
         raise OperatorError(f"MXPOOL_BACKEND is {name!r}, but must be numba, onednn or unset")
     return name
+
+
+def gpus_keep_stock() -> bool:
+    """Whether MXNet's GPUs are to run stock's code, even where mxpool's kernels could."""
+    name = os.environ.get(GPU_BACKEND) or None
+    if name not in (None, "stock"):
+        raise OperatorError(f"{GPU_BACKEND} is {name!r}, but must be stock or unset")
+    return name == "stock"
 
 
 def plan_cache_bytes() -> int:

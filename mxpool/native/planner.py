@@ -9,11 +9,12 @@ import ctypes
 import math
 import threading
 import traceback
+import warnings
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
-from importlib.util import find_spec
+from functools import lru_cache
 from typing import Any
 
+from mxpool.backends import nvrtc
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import UNKNOWN, Shape
 from mxpool.core.operator import Operator, Signature
@@ -32,10 +33,8 @@ from .protocol import DTYPES
 _BRIEF_US = 12
 
 
-@cache
 def _gpus_run_stock() -> bool:
-    """Without CuPy there is no compiler for mxpool's CUDA kernels."""
-    return builds.has_cuda() and find_spec("cupy") is None
+    return builds.has_cuda() and nvrtc.obstacle() is not None
 
 
 class _Node:
@@ -45,7 +44,7 @@ class _Node:
         self._operator, self._attributes = operator, attributes
         self._params = operator.params.parse(attributes)
         self._signature: Signature = operator.signature(self._params)
-        if _gpus_run_stock():
+        if self._signature.saved_for_stock and _gpus_run_stock():
             saved = self._signature.saved_for_stock + self._signature.saved
             self._signature = self._signature._replace(saved=saved)
 
@@ -119,6 +118,8 @@ class _Node:
         if use.gpu is not None:
             if not self._operator.has_cuda_kernels or _gpus_run_stock():
                 self._operator.check_stock_gpu(self._params, use.dtype)
+                if self._operator.has_cuda_kernels and nvrtc.is_wanted():
+                    warnings.warn(f"GPUs run stock's pooling: {nvrtc.obstacle()}", stacklevel=1)
                 return protocol.Plan(True, False, threads, [])
             self._operator.check_cuda_kernels(use.gpu)
         wanted = [pass_ for pass_ in Pass if passes >> pass_ & 1]

@@ -230,7 +230,7 @@ void run_stock(const Hooked& self, const Signature& node, const mxnet::OpContext
   const auto& run = self.op.stock.on_gpu[self.order];
   if (!run) {
     fail(self.op.name + ": stock's GPU code has no second-order gradient; mxpool's kernels for " +
-         "pooling do, and need CuPy, from mxpool[cu112]");
+         "pooling do, and `mxpool info` says whether they run");
   }
   const size_t count = self.op.stock.outputs ? self.op.stock.outputs(node.stock) : 1;
   if (self.order == kForwardOp) {

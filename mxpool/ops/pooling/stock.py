@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mxpool.backends import nvrtc
 from mxpool.core.errors import OperatorError
 
 from .params import PoolingParams
@@ -70,4 +71,4 @@ def check_runs_on_gpu(dtype: str, feature: str | None) -> None:
     if dtype not in ("float16", "float32", "float64"):
         feature = f"dtype {dtype}"
     if feature:
-        raise OperatorError(f"{feature} needs CuPy on a GPU; install mxpool with the extra [cu112]")
+        raise OperatorError(f"{feature} needs mxpool's kernels on a GPU, but {nvrtc.obstacle()}")

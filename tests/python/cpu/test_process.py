@@ -102,7 +102,7 @@ def test_without_mxnet():
 def test_an_unsupported_build_is_named(change, found):
     errors = script(f"import mxnet; {change}; import mxpool", status=1)
     assert f"ImportError: mxpool found {found}" in errors
-    assert "mxnet==1.9.1 and mxnet-cu112==1.9.1" in errors
+    assert "wheels of 1.9.1: mxnet, mxnet-cu101, " in errors and "mxnet-cu117\n" in errors
 
 
 @pytest.mark.parametrize("flags", [{}, {"static_alloc": True, "static_shape": True}], ids=str)

@@ -1,4 +1,4 @@
-"""Builds stand-ins for the CUDA libraries that mxnet-cu112 links to: ``build.py FOLDER``."""
+"""Builds stand-ins for the CUDA libraries that MXNet's wheel links to: ``build.py FOLDER``."""
 
 import re
 import subprocess
@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 NOTHING = "__attribute__((weak)) int %s() { return 0; }\n"
+#: What a library exports besides what MXNet calls.
+EXTRA = {"libcudart": ["kernels_launched"], "libnvrtc": ["nvrtcVersion"]}
 
 
 def output_of(*command):
@@ -22,8 +24,8 @@ def main(folder):
         names = [name for name, version in symbols if (version or unversioned) == library]
         source, versions = folder / "nothing.c", folder / "versions"
         source.write_text("".join(NOTHING % n for n in names))
-        exported = "".join(f"{name}; " for name in names)
-        versions.write_text(f"{library} {{ global: {exported} kernels_launched; local: *; }};")
+        exported = "".join(f"{name}; " for name in names + EXTRA.get(library.split(".")[0], []))
+        versions.write_text(f"{library} {{ {exported and 'global:'} {exported} local: *; }};")
         sources = [source, *Path(__file__).parent.glob("*.c")]
         flags = [
             "-std=c2x",

@@ -27,4 +27,5 @@ int cudaMemcpy2DAsync(char* to, size_t to_pitch, const char* from, size_t from_p
   return 0;
 }
 int cudaLaunchKernel(void) { return ++kernels_launched, 0; }
+int nvrtcVersion(int* major, int* minor) { return *major = 11, *minor = 2, 0; }
 const char* cudaGetErrorString(void) { return "an error from the stand-in"; }

@@ -1,4 +1,4 @@
-"""The real mxnet-cu112 on stand-in CUDA libraries: a converted model reaches cuDNN."""
+"""A real CUDA wheel on stand-in CUDA libraries: a converted model reaches cuDNN."""
 
 import mxnet as mx
 import pytest

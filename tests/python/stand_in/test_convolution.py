@@ -1,4 +1,4 @@
-"""The real mxnet-cu112 on stand-in CUDA libraries: channels-last convolution reaches cuDNN."""
+"""A real CUDA wheel on stand-in CUDA libraries: channels-last convolution reaches cuDNN."""
 
 import mxnet as mx
 import numpy as np

@@ -1,4 +1,4 @@
-"""The real mxnet-cu112 on stand-in CUDA libraries, without CuPy: what reaches stock's GPU code.
+"""A real CUDA wheel on stand-in CUDA libraries, without CuPy: what reaches stock's GPU code.
 
 No pooling is computed on the "GPU". The stage `unittest_gpu_dispatch` gives it its own process.
 """
@@ -23,7 +23,7 @@ MODES = pytest.mark.parametrize(
 
 def kernels_launched():
     mx.nd.waitall()
-    return ctypes.c_int.in_dll(ctypes.CDLL("libcudart.so.11.0"), "kernels_launched").value
+    return ctypes.c_int.in_dll(mx.base._LIB, "kernels_launched").value
 
 
 def both_passes(function, flags):
@@ -78,13 +78,13 @@ def test_stocks_own_kernels_are_launched(function, flags):
     ids=str,
 )
 def test_new_features_are_refused_at_the_call(params):
-    with pytest.raises(mx.MXNetError, match=f"{list(params)[-1]}=.* needs CuPy.*cu112"):
+    with pytest.raises(mx.MXNetError, match=f"{list(params)[-1]}=.* but CuPy is not installed"):
         mx.nd.Pooling(mx.nd.empty(SHAPE, mx.gpu()), **params)
 
 
 def test_unpooling_is_refused_at_the_call():
     x, indices = (mx.nd.empty(SHAPE, mx.gpu(), dtype) for dtype in ("float32", "int32"))
-    with pytest.raises(mx.MXNetError, match=r"max_unpool needs CuPy.*cu112"):
+    with pytest.raises(mx.MXNetError, match=r"max_unpool needs .* but CuPy is not installed"):
         mxpool.max_unpool(x, indices, 16)
 
 

@@ -1,7 +1,8 @@
 """A "GPU" that runs the kernels' own source on the host, behind a stand-in for the CUDA driver."""
 
 import ctypes
-import itertools
+import hashlib
+import os
 import subprocess
 import tempfile
 from functools import cache
@@ -12,7 +13,6 @@ from mxpool.backends import cuda
 from mxpool.ops.pooling.cuda.source import templates
 
 HERE = Path(__file__).parent
-_NAMES = itertools.count()
 _FLAGS = ("-shared", "-fPIC", "-pipe")
 #: A misaligned vector is a trap, as on a GPU.
 _CXX = ("g++", "-std=c++17", "-mf16c", "-fno-strict-aliasing", "-Wno-unknown-pragmas", *_FLAGS)
@@ -29,16 +29,20 @@ def _folder():
     return tempfile.TemporaryDirectory()
 
 
-def _build(*command, source=None):
-    path = f"{_folder().name}/{next(_NAMES)}.so"
-    done = subprocess.run([*command, "-o", path], input=source, text=True, capture_output=True)
-    assert done.returncode == 0, done.stderr[:4000]
+def _build(*command, source):
+    """Processes that run one after another may share their libraries, in HOST_GPU_CACHE."""
+    name = hashlib.sha256(repr((command, source)).encode()).hexdigest()
+    path = f"{os.environ.get('HOST_GPU_CACHE') or _folder().name}/{name}.so"
+    if not os.path.exists(path):
+        done = subprocess.run([*command, "-o", path], input=source, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr[:4000]
     return path
 
 
 @cache
 def driver():
-    return ctypes.CDLL(_build("gcc", "-O1", *_FLAGS, HERE / "driver.c"), ctypes.RTLD_GLOBAL)
+    path = _build("gcc", "-O1", *_FLAGS, "-xc", "-", source=(HERE / "driver.c").read_text())
+    return ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
 
 
 def counter(name, kind=ctypes.c_int):
