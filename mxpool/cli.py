@@ -4,57 +4,25 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import platform
 import runpy
 import sys
 import warnings
 from pathlib import Path
 
-from . import __version__
 from .core.errors import OperatorError
-from .jit import threads
 
 
 def _info(_: argparse.Namespace) -> None:
-    import numba
-    import numpy
+    from .info import info
 
-    from .backends.onednn import library
-    from .core import settings
-    from .jit import isa
+    info()
 
-    mxnet_version, team = "not installed", threads.thread_count()
-    patches = []
-    if importlib.util.find_spec("mxnet"):
-        import mxnet
 
-        from .native import loader
-        from .native.abi import builds
-        from .patches import PATCHES
+def _check(arguments: argparse.Namespace) -> None:
+    from .check import check
 
-        mxnet_version = f"{mxnet.__version__} ({builds.wheel()})"
-        team = loader.bridge().mxpool_threads()
-        patches = [f"  {patch.target}\n      {patch.reason}" for patch in PATCHES]
-    try:
-        onednn_version = library.version()
-    except OperatorError as error:
-        onednn_version = str(error)
-    preferred = settings.preference() or "numba"
-    rows = {
-        "mxpool": __version__,
-        "MXNet": mxnet_version,
-        "Python": platform.python_version(),
-        "NumPy": numpy.__version__,
-        "Numba": numba.__version__,
-        "oneDNN": onednn_version,
-        "ISA": isa.target().name,
-        "threads": f"{team} (set OMP_NUM_THREADS to change)",
-        "backends": f"{', '.join(settings.BACKENDS)}; preferring {preferred}",
-    }
-    for name, value in rows.items():
-        print(f"{name:10}{value}")
-    if patches:
-        print("patches", *patches, sep="\n")
+    if not check(arguments.devices):
+        sys.exit(1)
 
 
 def _require_mxnet() -> None:
@@ -172,6 +140,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="mxpool", description="Right and fast pooling for MXNet.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, settings and patches").set_defaults(do=_info)
+    check = commands.add_parser("check", help="compare results with the reference, and report")
+    check.add_argument("devices", nargs="*", metavar="DEVICE", help="cpu, gpu0, ... (default: all)")
+    check.set_defaults(do=_check)
     commands.add_parser(
         "demo", help="check and time a model and layers against stock"
     ).set_defaults(do=_demo)

@@ -14,6 +14,7 @@ from mxpool.jit.program import Program, array, field
 #: The name of the kernel in every source.
 KERNEL = "mxpool"
 _NON_BLOCKING = 1
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 class Grid(NamedTuple):
@@ -28,12 +29,22 @@ class Gpu:
         self.number, self._driver = number, ctypes.CDLL(driver)
         #: A module is unloaded when its object dies, and queued work may still need it.
         self._kernels: dict[str, Any] = {}
-        device, self._context, self.stream = ctypes.c_int(), c_void_p(), c_void_p()
+        self._device, self._context, self.stream = ctypes.c_int(), c_void_p(), c_void_p()
         self._check("cuInit", 0)
-        self._check("cuDeviceGet", byref(device), number)
-        self._check("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        self._check("cuDeviceGet", byref(self._device), number)
+        self._check("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
         # Copies on a stream of their own do not wait for the program's work.
         self.call("cuStreamCreate", byref(self.stream), _NON_BLOCKING)
+
+    def __str__(self) -> str:
+        name = ctypes.create_string_buffer(256)
+        major, minor, driver = (ctypes.c_int() for _ in range(3))
+        self._check("cuDeviceGetName", name, len(name), self._device)
+        self._check("cuDeviceGetAttribute", byref(major), _CAPABILITY_MAJOR, self._device)
+        self._check("cuDeviceGetAttribute", byref(minor), _CAPABILITY_MINOR, self._device)
+        self._check("cuDriverGetVersion", byref(driver))
+        cuda = f"{driver.value // 1000}.{driver.value % 1000 // 10}"
+        return f"{name.value.decode()}, sm_{major.value}{minor.value}, driver for CUDA {cuda}"
 
     def _check(self, name: str, *arguments: Any) -> None:
         if status := self._driver[name](*arguments):

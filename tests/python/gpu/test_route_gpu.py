@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import sys
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import host_gpu
@@ -13,10 +14,10 @@ from arrays import assert_close, sample
 from host_gpu import counter
 from reference import Reference
 
-from mxpool import ops
+from mxpool import check, ops
 from mxpool.backends import cuda
 from mxpool.ops import devices
-from mxpool.ops.pooling import self_check
+from mxpool.ops.pooling.cases import EACH_STRATEGY
 
 
 class SecondGpu(contextlib.nullcontext):
@@ -26,15 +27,21 @@ class SecondGpu(contextlib.nullcontext):
 class Array(np.ndarray):
     device = SecondGpu()
     data = property(lambda self: SimpleNamespace(ptr=self.ctypes.data))
+    get = np.ndarray.__array__
 
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
     module = SimpleNamespace(
         ndarray=Array,
-        asarray=lambda *given, order: np.asarray(*given, order=order).view(Array),
+        asarray=lambda *given, order=None: np.asarray(*given, order=order).view(Array),
         empty=lambda *given: np.empty(*given).view(Array),
-        cuda=SimpleNamespace(get_current_stream=lambda number: SimpleNamespace(ptr=70 + number)),
+        cuda=SimpleNamespace(
+            Device=SecondGpu,
+            get_current_stream=lambda number: SimpleNamespace(ptr=70 + number),
+            runtime=SimpleNamespace(getDeviceCount=lambda: 2),
+        ),
+        __spec__=ModuleSpec("cupy", None),
     )
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.setattr(cuda, "gpu", host_gpu.gpu)
@@ -66,9 +73,10 @@ def test_tables_are_freed_with_their_plan():
     assert counter("allocations") == before
 
 
-def test_the_self_check_finds_a_wrong_kernel(monkeypatch):
-    self_check.run(0)
-    compiled = host_gpu.compiled
-    monkeypatch.setattr(host_gpu, "compiled", lambda text: compiled(text.replace("Average", "Sum")))
-    with pytest.raises(RuntimeError, match="differs from the CPU's"):
-        self_check.run(5)
+def test_check_reports_on_cupy_arrays(monkeypatch, capsys):
+    monkeypatch.setattr(check, "CASES", EACH_STRATEGY[:1])
+    monkeypatch.setattr(check, "summary", str)
+    assert check.check(["gpu1"])
+    report = capsys.readouterr().out
+    assert "gpu1, through CuPy: the host" in report and report.endswith("1 ok, 1 skipped\n")
+    assert counter("last_context", ctypes.c_long) == 101

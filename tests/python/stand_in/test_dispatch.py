@@ -1,4 +1,4 @@
-"""The real mxnet-cu112 on stand-in CUDA libraries, whose "GPU" memory is the host's.
+"""A real CUDA wheel on stand-in CUDA libraries, whose "GPU" memory is the host's.
 
 MXNet's own threads launch mxpool's kernels, compiled for the host, so the results are real.
 MXNet's own kernels do nothing. Run by the stage `unittest_gpu_dispatch`.
@@ -6,6 +6,7 @@ MXNet's own kernels do nothing. Run by the stage `unittest_gpu_dispatch`.
 
 import ctypes
 import random
+import re
 
 import host_gpu
 import mxnet as mx
@@ -20,10 +21,13 @@ from reference import Reference
 
 import mxpool
 from mxpool.backends import cuda as device
+from mxpool.backends import nvrtc
+from mxpool.check import check
 from mxpool.core.settings import plan_cache_bytes
 from mxpool.native import loader
+from mxpool.ops.pooling.cases import CASES
 
-device.gpu = host_gpu.gpu
+device.gpu, nvrtc.obstacle = host_gpu.gpu, lambda: None  # the host's compiler does for NVRTC
 
 SHAPE, WINDOW = (2, 8, 9, 8), {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1)}
 MODES = [None, {"inline_limit": 0}, {"static_alloc": True, "static_shape": True}]
@@ -149,20 +153,33 @@ def test_pooling_in_place_is_refused():
         (
             "device.gpu = host_gpu.gpu; compile = host_gpu.compiled;"
             "host_gpu.compiled = lambda source: compile(source.replace('Average', 'Sum'))",
-            "differs from the CPU's",
+            "differs from the reference",
         ),
     ],
 )
 def test_a_gpu_that_fails_the_check_gives_an_error_at_the_call(fault, cause):
     source = f"""
         import host_gpu, mxnet as mx, mxpool, pytest
-        from mxpool.backends import cuda as device
+        from mxpool.backends import cuda as device, nvrtc
+        nvrtc.obstacle = lambda: None
         {fault}
-        with pytest.raises(mx.MXNetError, match=r"(?s)failed their check on gpu.0.*({cause})"):
-            mx.nd.Pooling(mx.nd.empty((1, 1, 4), mx.gpu()), kernel=2)
+        message = r"(?s)failed their check on gpu.0.*({cause}).*Set MXPOOL_GPU_BACKEND=stock"
+        for length in 4, 5:
+            with pytest.raises(mx.MXNetError, match=message):
+                mx.nd.Pooling(mx.nd.empty((1, 1, length), mx.gpu()), kernel=2)
         print(mx.nd.Pooling(mx.nd.ones((1, 1, 4)), kernel=2).sum().asscalar())
     """
     assert script(source) == "3.0\n"
+
+
+def test_check_reports_on_a_gpu(capsys):
+    """MXNet's own kernels do nothing here, which the model must show."""
+    assert not check(["gpu1"])
+    report = capsys.readouterr().out
+    assert "GPUs      mxpool's kernels\n" in report and "\ncpu" not in report
+    assert "\ngpu1, through MXNet: the host, sm_70, driver for CUDA 11.2\n" in report
+    assert re.search(r"converted model, NHWC float32 +DIFFERS", report)
+    assert report.endswith(f"\n{len(CASES)} ok, 1 DIFFERS\n")
 
 
 @pytest.mark.parametrize("params", [{}, {"pool_type": "lp", "p_value": 2}], ids=str)

@@ -36,6 +36,9 @@ static __thread struct Block {
 
 int cuInit(void) { return 0; }
 int cuDeviceGet(int* device, int number) { return *device = number, 0; }
+int cuDeviceGetName(char* name) { return strcpy(name, "the host"), 0; }
+int cuDeviceGetAttribute(int* value, int attribute) { return *value = attribute == 75 ? 7 : 0, 0; }
+int cuDriverGetVersion(int* version) { return *version = 11020, 0; }
 int cuDevicePrimaryCtxRetain(long* handle, int device) { return *handle = 100 + device, 0; }
 int cuCtxPushCurrent_v2(long handle) { return context = handle, 0; }
 int cuCtxPopCurrent_v2(void) { return context = 0; }
