@@ -14,13 +14,15 @@ from . import patterns, precision
 from .context import Context, Types
 from .formulas import fuse_formulas
 from .ir import Graph, Node, Ref
+from .layout.builder import is_inserted
 from .patterns import Candidate, Pattern
 
 
 def may_fuse(graph: Graph) -> bool:
-    """A channels-first graph is left to stock's own fusion, whatever it transposes."""
+    """A channels-first graph is left to stock's own fusion, unless the rewrite transposes it."""
     first_stages = {op for pattern in patterns.PATTERNS if pattern.starts for op in pattern.ops}
-    return any(node.op in first_stages for node in graph.nodes) and graph.is_channels_last
+    is_ours = graph.is_channels_last or any(map(is_inserted, graph.nodes))
+    return is_ours and any(node.op in first_stages for node in graph.nodes)
 
 
 def fuse(graph: Graph, context: Context) -> Graph:
