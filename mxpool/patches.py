@@ -14,7 +14,7 @@ import mxnet as mx
 
 from .core.operator import Operator
 from .gluon import hand_written
-from .graph import cached_op, executors, onnx_export, plotting
+from .graph import cached_op, executors, onnx_export, plotting, quantization
 from .native import loader, planner, registration, workarounds
 from .ops.registry import OPERATORS
 
@@ -56,6 +56,8 @@ _WEIGHT_LAYOUT = "a Parameter does not know that its convolution is channels-las
 _FANS = "initializers take every weight for channels-first"
 _FITTED = "a channels-last graph is fused and fitted to its device when it is compiled"
 _SECOND_TEAM = "a second OpenMP team would stop the engine's from spinning between operators"
+_INT8 = "stock's int8 convolutions are channels-first"
+_PARTITION = f"{_INT8}, and can take uint8 for int8 or the reverse"
 _NWC = "it refuses NWC, which the operator takes"
 
 PATCHES = (
@@ -75,6 +77,11 @@ PATCHES = (
         "BatchNorm, its gradient, BatchNormWithReLU: FComputeEx, FQuantizedOp",
         "guard_batch_norm",
         "it can crash on data that it reshapes, and is quantized as if its axis were 1",
+    ),
+    _in_bridge(
+        "Reshape, Flatten, expand_dims: FComputeEx",
+        "guard_reshape",
+        "in place, they leave a 3-D convolution's output in a format that its readers refuse",
     ),
     _in_bridge(
         "SgMKLDNNConvSelector, SgMKLDNNFCSelector: vtables",
@@ -171,6 +178,23 @@ PATCHES = (
         "mxnet.onnx.mx2onnx._export_onnx.MXNetGraph.create_onnx_graph_proto",
         onnx_export.create_onnx_graph_proto,
         "ONNX has no channels-last convolution",
+    ),
+    _wrap("mxnet.symbol.Symbol.get_backend_symbol", quantization.partition, _PARTITION),
+    _wrap("mxnet.symbol.Symbol.optimize_for", quantization.partition, _PARTITION),
+    _wrap(
+        "mxnet.contrib.quantization._quantize_symbol",
+        quantization.quantize_symbol,
+        f"{_INT8}, and an output that a float32 layer reads is dequantized twice",
+    ),
+    _wrap(
+        "mxnet.contrib.quantization._calibrate_quantized_sym",
+        quantization.calibrate,
+        "the ranges were measured on the channels-last graph, which has other nodes",
+    ),
+    _wrap(
+        "mxnet.contrib.quantization._quantize_params",
+        quantization.quantize_params,
+        "a channels-last weight is transposed once, and not on each call",
     ),
     _wrap(
         "mxnet.visualization.plot_network",
