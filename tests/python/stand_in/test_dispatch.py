@@ -172,8 +172,9 @@ def test_a_gpu_that_fails_the_check_gives_an_error_at_the_call(fault, cause):
     assert script(source) == "3.0\n"
 
 
-def test_check_reports_on_a_gpu(capsys):
+def test_check_reports_on_a_gpu(capsys, monkeypatch):
     """MXNet's own kernels do nothing here, which the model must show."""
+    monkeypatch.setenv("MXNET_USE_FUSION", "0")  # which needs a real NVRTC
     assert not check(["gpu1"])
     report = capsys.readouterr().out
     assert "GPUs      mxpool's kernels\n" in report and "\ncpu" not in report
