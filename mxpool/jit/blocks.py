@@ -19,7 +19,7 @@ def lanes_of(element: ir.Type) -> int:
 
 
 class Block(NamedTuple):
-    """`vectors` whole vectors from element `start` on, or the first `used` lanes of one."""
+    """`vectors` vectors from element `start` on, or only the first `used` of their lanes."""
 
     start: Value
     lanes: int
@@ -29,35 +29,37 @@ class Block(NamedTuple):
     def filled(self, number: float, element: ir.Type) -> Variable:
         return Variable(v.joined([v.constant(number, element, self.lanes)] * self.vectors))
 
-    def positions(self, element: ir.Type) -> Value:
-        """The index of each lane's element."""
-        first = v.iota(element, self.lanes) + self.start
-        return v.joined([first + index * self.lanes for index in range(self.vectors)])
-
     def load(self, row: Value) -> Value:
         if self.used is None:
             return memory.load(self._places(row), self.lanes)
-        return memory.load_lanes(self._places(row), self.lanes, self.used)
+        return memory.load_lanes(self._places(row), self.lanes, self._each(self.used, -1))
 
     def store(self, row: Value, value: Value) -> None:
         if self.used is None:
             memory.store(self._places(row), value)
         else:
-            memory.store_lanes(self._places(row), value, self.used)
+            memory.store_lanes(self._places(row), value, self._each(self.used, -1))
 
     def _places(self, row: Value) -> Value:
-        offsets = range(0, self.vectors * self.lanes, self.lanes)
-        return v.joined([memory.advanced(row, self.start, offset) for offset in offsets])
+        return memory.advanced(row, self._each(self.start, 1))
+
+    def _each(self, first: Value, sign: int) -> Value:
+        return v.joined([first + sign * index * self.lanes for index in range(self.vectors)])
 
 
 def for_each_block(length: Value, element: ir.Type, body: Callable[[Block], None]) -> None:
-    """Covers `length` elements with whole blocks, and what is left with single vectors."""
+    """Covers `length` elements with whole blocks, and what is left with a block or half of one."""
     width, vectors = lanes_of(element), target().unroll
     whole = length - length % (width * vectors)
     with counting(0, whole, width * vectors) as start:
         body(Block(start, width, vectors))
-    with counting(whole, length, width) as start:
-        body(Block(start, width, used=v.minimum(length - start, width)))
+    with when((left := length - whole) > 0):
+        either(
+            left > width * vectors // 2,
+            lambda: body(Block(whole, width, vectors, left)),
+            lambda: body(Block(whole, width, vectors // 2, left)),
+            likely=None,
+        )
 
 
 def for_each_vector(length: Value, width: int, body: Callable[[Block], None]) -> None:

@@ -211,7 +211,7 @@ def _write_table(side: Side, table: Value, bins: Value, length: Value, step: Ope
         last.value = v.constant(-1, I64)
         side.tap(bin_, length, add)
     memory.store(memory.advanced(table, bins), end.value)
-    return Span(table, bins + 1, end.value)
+    return Span(Tap(memory.advanced(table, bins + 1)), (end.value - bins - 1) >> 1)
 
 
 @staged

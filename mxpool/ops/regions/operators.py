@@ -106,7 +106,7 @@ pixel. A bin outside the maps is 0, and so is a box whose batch index is out of 
     params = PoolingParams
 
     def signature(self, params: PoolingParams) -> Signature:
-        """`maxidx` is each maximum's flat position in the data, or -1."""
+        """`maxidx` is where each maximum is, or -1."""
         hidden = ("maxidx",)
         return Signature(
             ("data", "rois"), hidden=hidden, dtypes={"maxidx": "int32"}, saved=("rois", *hidden)

@@ -21,12 +21,12 @@ from mxpool.core.layout import ceil_div
 from mxpool.jit import memory, team
 from mxpool.jit import vector as v
 from mxpool.jit.arguments import table_of, unpack
-from mxpool.jit.blocks import Lines, transpose
+from mxpool.jit.blocks import Lines, for_each_block, transpose
 from mxpool.jit.compiler import native
 from mxpool.jit.control import counting, when
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
-from mxpool.jit.vector import I1, Value
+from mxpool.jit.vector import I64, Value
 from mxpool.ops.resize.feature_maps import Maps
 
 from .bins import RUN
@@ -61,6 +61,7 @@ class _Arguments(NamedTuple):
 class _KernelKey(Static):
     dtype: str
     unpacks: bool
+    transposes: bool
 
 
 @staged
@@ -72,31 +73,37 @@ def _copy(key: _KernelKey, call: Value, task: Value) -> None:
     data, packed = View(*words[:6]), View(*words[6:])
     parts = (runs + task_runs - 1) // task_runs
     image, slab, first = task // parts // slabs, task // parts % slabs, task % parts * task_runs
-    source, result = (
-        memory.address(array, memory.ELEMENTS[key.dtype], image * view.image, slab * view.slab)
+    real = memory.ELEMENTS[key.dtype]
+    plain, dense = (
+        memory.address(array, real, image * view.image, slab * view.slab)
         for array, view in zip(arrays, (data, packed), strict=False)
     )
     channels = v.minimum(channels - slab * packed.slab_channels, packed.slab_channels)
+    end = v.minimum(first + task_runs, runs)
+    if not key.transposes:
+        with counting(first * RUN, v.minimum(end * RUN, pixels)) as pixel:
+            to, origin = Lines(plain, data.pixel).at(pixel), Lines(dense, packed.pixel).at(pixel)
+            for_each_block(channels, real, lambda block: block.store(to, block.load(origin)))
+        return
     # What follows a channel in memory is transposed with it: a run of pixels, or a pixel's groups.
-    planar, end = data.pixel == 1, v.minimum(first + task_runs, runs)
-    with counting(0, v.where(planar, groups, RUN)) as outer, counting(first, end) as run:
-        group, pixel = v.where(planar, outer, 0), run * RUN + v.where(planar, 0, outer)
-        tapped = v.constant(1, I1)
-        if not key.unpacks:
-            tapped = memory.load(memory.advanced(arrays[2], image * runs, run)) > 0
-        with when(tapped & (pixel < pixels)):
+    planar = data.pixel == 1
+    sides = (
+        (plain, data, data.channel),
+        (dense, packed, v.where(planar, packed.pixel, packed.group)),
+    )
+    with counting(0, v.where(planar, groups, 1)) as group:
+        stop = v.minimum(end * RUN, pixels)
+        with counting(first * RUN, stop, v.where(planar, v.constant(RUN, I64), 1)) as pixel:
             columns = v.where(planar, v.minimum(pixels - pixel, RUN), groups)
-            plain, dense = (
+            by_channel, by_pixel = (
                 Lines(memory.advanced(start, group * view.group, pixel * view.pixel), step)
-                for start, view, step in (
-                    (source, data, data.channel),
-                    (result, packed, v.where(planar, packed.pixel, packed.group)),
-                )
+                for start, view, step in sides
             )
             if key.unpacks:
-                transpose(plain, dense, columns, channels)
+                transpose(by_channel, by_pixel, columns, channels)
             else:
-                transpose(dense, plain, channels, columns)
+                with when(memory.load(memory.advanced(arrays[2], image * runs, pixel // RUN)) > 0):
+                    transpose(by_pixel, by_channel, channels, columns)
 
 
 def copy(key: _KernelKey) -> Kernel:
@@ -110,30 +117,26 @@ class Packing:
     """For an output of `channels`. Input channel ``c * groups + g`` is group `g` of `c`."""
 
     def __init__(
-        self, data: Maps, channels_last: bool, channels: int, groups: int, dtype: DType
+        self, data: Maps, channels_last: bool, channels: int, groups: int, width: int, dtype: DType
     ) -> None:
+        """A slab has up to `width` channels."""
         self._data, self._channels, self._groups, self._dtype = data, channels, groups, dtype
         group, pixel = (1, data.channels) if channels_last else (data.pixels, 1)
-        self.is_needed = channels > 1 and (groups > 1 or not channels_last)
-        width = min(channels, SLAB) if self.is_needed else channels
-        #: Of the data, and of what kernels work on, which may be the same.
-        self.plain = View(
-            math.prod(data[1:]), group, pixel, groups * group, width, width * groups * group
-        )
-        self.view = self.plain
-        if self.is_needed:
-            plane = ceil_div(channels, width) * data.pixels * width
-            self.view = View(groups * plane, plane, width, 1, width, data.pixels * width)
-        self.size = data.batch * self.view.image
+        width, channel = min(channels, width), groups * group
+        plane = ceil_div(channels, width) * data.pixels * width
+        self.plain = View(math.prod(data[1:]), group, pixel, channel, width, width * channel)
+        self.packed = View(groups * plane, plane, width, 1, width, data.pixels * width)
+        self.size = data.batch * self.packed.image
         self.flags = data.batch * ceil_div(data.pixels, RUN)
 
     def launch(self, unpacks: bool) -> Launch:
         """It takes the data, the copy, and to pack also the flags that `bins.Records` has set."""
         images, runs = self._data.batch, ceil_div(self._data.pixels, RUN)
-        slabs = ceil_div(self._channels, self.view.slab_channels)
+        slabs = ceil_div(self._channels, self.packed.slab_channels)
         microseconds = 2 * self.size * self._dtype.itemsize / team.BYTES_PER_US
         task_runs = ceil_div(runs, ceil_div(team.tasks_for(microseconds), images * slabs))
         args = _Arguments(self._groups, self._data.pixels, self._channels, runs, task_runs, slabs)
-        kernel = native(copy, _KernelKey(self._dtype.name, unpacks))
-        tasks, views = images * slabs * ceil_div(runs, task_runs), np.array([self.plain, self.view])
-        return team.launch(kernel, tasks, microseconds, args, views=views)
+        transposes = not unpacks or self.plain.channel > 1
+        kernel = native(copy, _KernelKey(self._dtype.name, unpacks, transposes))
+        tasks, views = images * slabs * ceil_div(runs, task_runs), [self.plain, self.packed]
+        return team.launch(kernel, tasks, microseconds, args, views=np.array(views))

@@ -10,12 +10,16 @@ from mxpool.core.layout import ceil_div
 from mxpool.core.operator import Shapes
 from mxpool.core.parsing import INT_MAX
 from mxpool.core.routine import NOTHING, Array, Pass, Routine
+from mxpool.jit import team
+from mxpool.jit.isa import lanes
+from mxpool.jit.vector import round_up
 from mxpool.ops.elementwise.sums import clear
 from mxpool.ops.resize.precision import FloatPlan
 
 from . import bins, kernels
 from .operators import AlignParams, PoolingParams, PositionSensitiveParams, RegionParams
-from .packing import Packing
+from .packing import SLAB, Packing
+from .tasks import Part, Schedule
 
 _SIDES: dict[type[RegionParams], type[bins.Side]] = {
     PoolingParams: bins.Rounded,
@@ -27,51 +31,66 @@ _SIDES: dict[type[RegionParams], type[bins.Side]] = {
 class RegionPlan(FloatPlan):
     def __init__(self, params: RegionParams, shapes: Shapes, dtype: DType) -> None:
         super().__init__(shapes, dtype)
-        self._params, self._is_max = params, isinstance(params, PoolingParams)
-        self._data, self._output = data, output = [
-            params.maps(shapes, n) for n in ("data", "output")
-        ]
-        if self._is_max and self.sizes["data"] > INT_MAX:
-            raise OperatorError(f"data has shape {shapes['data']}, too large for int32 positions")
-        last, groups = params.channels_last, params.groups
-        self._packing = Packing(data, last, output.channels, math.prod(groups), self.real)
+        data, output = params.maps(shapes, "data"), params.maps(shapes, "output")
+        if data.pixels > INT_MAX:
+            raise OperatorError(f"data has shape {shapes['data']}, with over {INT_MAX} pixels")
+        self._data, self._channels, self._groups = data, output.channels, math.prod(params.groups)
+        self._last, self._is_max = params.channels_last, isinstance(params, PoolingParams)
+        self._planar = not self._last and output.channels > 1
+        self._by_rows = self._planar and isinstance(params, PositionSensitiveParams)
+        self._by_rows &= self._groups > 1
+        self._by_group = self._by_rows or (self._groups > 1 and not self._planar)
+        #: Whether the data has each output pixel's channels side by side.
+        self._is_packed = output.channels == 1 or (self._last and self._groups == 1)
         self._records = bins.Records(_SIDES[type(params)], params, data, output.batch, dtype)
         words = self._records.words
-        self._schedule = kernels.Schedule(output, last, groups, self._packing, words, self.real)
+        self._schedule = Schedule(data.batch, output, self._planar, params.groups, words, self.real)
 
     def forward(self, routine: Routine) -> None:
-        maps, packing = self.read(routine, "data", routine.pass_ is Pass.TANGENT), self._packing
-        flags = NOTHING
-        if packing.is_needed:
+        formula = kernels.rectangle_average if self._by_rows else kernels.average
+        if self._is_max:
+            formula = kernels.maximum_and_pixel if routine.pass_ is Pass.RECORD else kernels.maximum
+        maps = self.read(routine, "data", routine.pass_ is Pass.TANGENT)
+        if self._is_packed or self._by_rows:
+            view, records = self._packing(self._channels).plain, self._tabulate(routine)
+        else:
+            packing = self._packing(SLAB)
             flags = self._zeros(routine, ceil_div(packing.flags, self.real.itemsize))
-        records = self._tabulate(routine, flags)
-        if packing.is_needed:
+            view, records = packing.packed, self._tabulate(routine, flags)
             data, maps = maps, routine.allocate(packing.size * self.real.itemsize)
             routine.run(packing.launch(unpacks=False), data, maps, flags)
-        run, positions = kernels.maximum if self._is_max else kernels.average, NOTHING
-        if routine.pass_ is Pass.RECORD:
-            run, positions = kernels.maximum_and_position, routine["maxidx"]
+        launch = self._schedule.launch(formula, Part.GROUP if self._by_group else Part.BOXES, view)
         with self.writing(routine, "output") as y:
-            routine.run(self._schedule.forward(run), maps, records, y, positions)
+            winners = routine["maxidx"] if routine.pass_ is Pass.RECORD else NOTHING
+            routine.run(launch, maps, records, y, winners)
 
     def backward(self, routine: Routine) -> None:
+        """Threads that added to neighbouring channels of the same pixels would take cache lines
+        from each other, so slabs of channels-last data are packed too."""
         with routine.only_for(routine["d_rois"]):
             clear(routine, routine["d_rois"], self.sizes["rois"], self.dtype)
-        packing, images = self._packing, self._data.batch
-        unpacks = packing.is_needed and not self._is_max
+        formula = kernels.rectangle_average_gradient if self._by_rows else kernels.average_gradient
+        formula = kernels.maximum_gradient if self._is_max else formula
+        slabs = 1 if self._by_group else ceil_div(team.CORES, self._data.batch)
+        width = min(round_up(ceil_div(self._channels, slabs), lanes()), SLAB)
+        packing = self._packing(width)
+        in_planes = self._by_rows or (self._planar and self._is_max)
+        in_place = in_planes or (self._is_packed and width >= self._channels)
+        view = packing.plain if in_place else packing.packed
+        launch = self._schedule.launch(formula, Part.GROUP if self._by_group else Part.IMAGE, view)
         with self.writing(routine, "data") as dx:
-            dy = self.read(routine, "output", gradient=True)
-            used = self._output.channels * math.prod(self._params.groups)
-            if not unpacks or used < self._data.channels:
+            if in_place or self._channels * self._groups < self._data.channels:
                 clear(routine, dx, self.sizes["data"], self.real)
-            total = self._zeros(routine, packing.size) if unpacks else dx
-            run = kernels.maximum_gradient if self._is_max else kernels.average_gradient
-            records = NOTHING if self._is_max else self._tabulate(routine, NOTHING)
-            routine.run(self._schedule.backward(run, images), total, records, dy, routine["maxidx"])
-            if unpacks:
+            total = dx if in_place else self._zeros(routine, packing.size)
+            dy = self.read(routine, "output", gradient=True)
+            routine.run(launch, total, self._tabulate(routine), dy, routine["maxidx"])
+            if not in_place:
                 routine.run(packing.launch(unpacks=True), dx, total)
 
-    def _tabulate(self, routine: Routine, flags: Array) -> Array:
+    def _packing(self, width: int) -> Packing:
+        return Packing(self._data, self._last, self._channels, self._groups, width, self.real)
+
+    def _tabulate(self, routine: Routine, flags: Array = NOTHING) -> Array:
         records = routine.allocate(self._records.nbytes)
         for launch in (*self._records.checks(), self._records.launch()):
             routine.run(launch, routine["rois"], records, flags)

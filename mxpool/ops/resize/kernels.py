@@ -24,9 +24,12 @@ from mxpool.jit.control import Variable, counting, either
 from mxpool.jit.isa import lanes, target
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
-from mxpool.jit.vector import Value
+from mxpool.jit.vector import I64, Value
 
-from .taps import Span, WeightedTaps, weighted_sum
+from .taps import Span, Tap, WeightedTaps, weighted_sum
+
+#: Elements by which loads along rows are prefetched, unless the next planes are nearer.
+_AHEAD = 512
 
 
 class Steps(NamedTuple):
@@ -51,7 +54,10 @@ class _Arguments(NamedTuple):
     # A task is a band of rows, of some images or of some channels.
     bands: Any
     task_rows: Any
-    task_channels: Any = 0
+    task_channels: Any
+    # Along rows, image `i` has the square filter ``i % filters``.
+    filters: Any
+    filter_side: Any
     # Tables
     rows: Any = 0
     columns: Any = 0
@@ -80,53 +86,74 @@ def _across_channels(key: _KernelKey, call: Value, image: Value, rows: list[Valu
     source = Lines(memory.address(arrays[0], real, image * args.source_image, channel), 1)
     result = memory.address(arrays[1], real, image * args.result_image, channel)
     factors = memory.address(arrays[2], real, channel) if key.has_factors else None
+
+    def pixel(place: Value, row: Span, column: Span) -> None:
+        def total(block: Block) -> Value:
+            # Enlarging takes 2 x 2 taps, and the compiler unrolls loops of a known length.
+            pairs = [span._replace(size=v.constant(2, I64)) for span in (row, column)]
+            return either(
+                (row.size == 2) & (column.size == 2),
+                lambda: weighted_sum(block, source, pairs[0], pairs[1], factors),
+                lambda: weighted_sum(block, source, row, column, factors),
+                likely=None,
+            )
+
+        for_each_block(channels, real, lambda block: _store(args, block, place, total(block)))
+
     with counting(*rows) as y:
         row = Span.of(table_of(call, args.rows), y)
         with counting(0, args.width) as x:
-            column = Span.of(table_of(call, args.columns), x)
             place = memory.advanced(result, y * args.result_row, x * args.result_column)
-            for_each_block(
-                channels,
-                real,
-                lambda b: _store(args, b, place, weighted_sum(b, source, row, column, factors)),
-            )
+            pixel(place, row, Span.of(table_of(call, args.columns), x))
 
 
 def _along_rows(key: _KernelKey, call: Value, task_images: Value, rows: list[Value]) -> None:
     """Lanes are neighbouring results, and a register block lies in as many images."""
     (args, arrays), real = unpack(_Arguments, call), memory.ELEMENTS[key.dtype]
     width, unroll = lanes_of(real), target().unroll
+    ahead = v.where(args.source_image > _AHEAD, _AHEAD, unroll * args.source_image)
     picks = table_of(call, args.picks, ir.IntType(v.bits(real)))
-    weights = table_of(call, args.weights, real)
+    weights = table_of(call, args.weights, picks.type.pointee if key.has_factors else real)
 
-    def vector_of(sources: Value, row: Span, chunk: Value) -> Value:
+    def add_terms(total: Variable, window: Tap, line: Value, factors: Value | None = None) -> None:
+        """With a row of `factors`, a term's weights pick among those."""
+        bounds = memory.advanced(table_of(call, args.terms), window.second_offset)
+        with counting(memory.word(bounds, 0), memory.word(bounds, 1), width) as term:
+            pick, weight = (memory.load(memory.advanced(x, term), width) for x in (picks, weights))
+            weight = weight if factors is None else v.permute(weight, factors)
+            added = v.math("fmuladd", v.permute(pick, line), weight, total.value)
+            total.value = v.where(pick >= 0, added, total.value)
+
+    def vector_of(sources: Value, filters: Value, row: Span, chunk: Value) -> Value:
         zeros = v.joined([v.constant(0, real, width)] * len(sources.registers))
         total = Variable(zeros)
         with Span.of(table_of(call, args.columns), chunk).taps() as window:
             inside = v.minimum(args.source_row - window.offset, width)
             block, mixed = Block(window.offset, width, used=inside), Variable(zeros)
             with row.taps() as tap:
-                line = block.load(memory.advanced(sources, tap.offset))
-                mixed.value = v.math("fmuladd", line, tap.weight(real), mixed.value)
-            terms = Span.of(table_of(call, args.terms), window.second_offset)
-            with counting(terms.start, terms.stop, width) as term:
-                pick, weight = (
-                    memory.load(memory.advanced(x, term), width) for x in (picks, weights)
-                )
-                added = v.math("fmuladd", v.permute(pick, mixed.value), weight, total.value)
-                total.value = v.where(pick >= 0, added, total.value)
+                line = block.load(place := memory.advanced(sources, tap.offset))
+                memory.prefetch(memory.advanced(place, window.offset, ahead))
+                if key.has_factors:
+                    factors = Block(tap.second_offset, width, used=args.filter_side).load(filters)
+                    add_terms(total, window, line, factors)
+                else:  # the weights are separable, so the rows are mixed first
+                    mixed.value = v.math("fmuladd", line, tap.weight(real), mixed.value)
+            if not key.has_factors:
+                add_terms(total, window, mixed.value)
         return total.value
 
     def band(first: Value, count: int) -> None:
         images = v.joined([first + index for index in range(count)])
         sources = memory.address(arrays[0], real, images * args.source_image)
         results = memory.address(arrays[1], real, images * args.result_image)
+        side = args.filter_side
+        filters = memory.address(arrays[2], real, images % args.filters * side * side)
         with counting(*rows) as y:
             row = Span.of(table_of(call, args.rows), y)
             with counting(0, args.width, width) as x:
                 block = Block(x, width, used=v.minimum(args.width - x, width))
                 place = memory.advanced(results, y * args.result_row)
-                _store(args, block, place, vector_of(sources, row, x // width))
+                _store(args, block, place, vector_of(sources, filters, row, x // width))
 
     def one_by_one() -> None:
         with counting(first, args.images) as image:
@@ -171,7 +198,7 @@ def _permute_tables(taps: WeightedTaps, dtype: DType) -> dict[str, np.ndarray]:
     np.maximum.at(counts, window + 1, rank + 1)
     terms = counts.cumsum() * width
     picks = np.full(terms[-1], -1, f"i{dtype.itemsize}")
-    weights = np.zeros(terms[-1], dtype.name)
+    weights = np.zeros(terms[-1], picks.dtype if taps.has_factors else dtype.name)
     places = terms[window] + rank * width + lane
     picks[places], weights[places] = pick, taps.weight[order]
     windows = WeightedTaps(*np.divmod(keys, taps.sources), np.arange(len(keys)), chunks, 0)
@@ -186,15 +213,17 @@ def launch(
     taps: tuple[WeightedTaps, WeightedTaps],
     steps: tuple[Steps, Steps],
     add: bool = False,
+    filters: tuple[int, int] | None = None,
 ) -> Launch:
     """Of the source and the result, with these `steps`, given the `taps` of rows and columns.
 
-    Taps with integer weights have offsets there, into a third array of weights for each channel.
+    If they have factors, those are a third array. It is channels-last, unless the images are planes
+    and `filters` gives their number and a side of at most a vector.
     """
     (rows, columns), (source, result) = taps, steps
-    width, has_factors = lanes(dtype.itemsize), rows.weight.dtype.kind == "i"
+    width, has_factors = lanes(dtype.itemsize), rows.has_factors
     is_packed = source.column == result.column == channels
-    along_rows = is_packed and channels <= width // 2 and not has_factors
+    along_rows = bool(filters) if has_factors else is_packed and channels <= width // 2
     weights = "int64" if has_factors else dtype.name
     tables = {"rows": rows.table(source.row, weights)}
     pixels = rows.targets * columns.targets
@@ -213,6 +242,7 @@ def launch(
     task_rows = ceil_div(rows.targets, ceil_div(wanted, parts))
     bands = ceil_div(rows.targets, task_rows)
     shape = images, rows.targets, columns.targets, channels
-    args = _Arguments(*shape, *source[:2], *result, add, bands, task_rows, task_channels)
+    tasks = bands, task_rows, task_channels
+    args = _Arguments(*shape, *source[:2], *result, add, *tasks, *filters or (1, 0))
     kernel = native(resize, _KernelKey(dtype.name, along_rows, has_factors))
     return team.launch(kernel, parts * bands, microseconds, args, **tables)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 
 from mxpool.core.dtypes import DType
+from mxpool.core.launch import Launch
 from mxpool.core.operator import Shapes
 from mxpool.core.routine import Array, Pass, Routine
+from mxpool.jit.isa import lanes
 from mxpool.ops.movement.transpose import transpose
 from mxpool.ops.pooling.windows import Sliding
 
@@ -18,6 +17,9 @@ from .feature_maps import MapParams, Maps
 from .kernels import Steps
 from .precision import FloatPlan
 from .taps import Builder, WeightedTaps, of_windows
+
+#: The widest filter for which the data's gradient is quicker along rows than between transposes.
+_FEW_TAPS = 5
 
 
 def _steps(maps: Maps, inner: int) -> Steps:
@@ -83,63 +85,64 @@ class ResizePlan(FloatPlan):
 
 
 class DeconvolutionPlan(FloatPlan):
-    """Each tap joins a pixel of x, one of y and one of the filter. A pass sums the products of two
-    of them into the third. It runs channels-last, and transposes the arrays that are not."""
+    """Each tap joins a pixel of x, one of y and one of the filter. The products of two of them are
+    summed into the third.
+
+    With narrow filters, channels-first data is taken as it lies. Otherwise all three arrays are
+    made channels-last.
+    """
 
     def __init__(self, params: MapParams, shapes: Shapes, dtype: DType, scale: int) -> None:
         super().__init__(shapes, dtype)
         self._maps = {name: params.maps(shapes, name) for name in ("data", "output")}
         channels, _, side, _ = shapes["weight"]
         self._maps["weight"] = Maps(1, channels, side, side)
-        self._transposed = ["weight"] if params.channels_last else list(self._maps)
+        self._first = ["weight"] if params.channels_last else list(self._maps)
         self._window = Sliding(side, scale, scale // 2, scale // 2)
 
     def forward(self, routine: Routine) -> None:
-        self._contract(routine, "output", {n: self._read(routine, n) for n in ("data", "weight")})
+        self._contract(routine, "output", "data", "weight")
 
     def backward(self, routine: Routine) -> None:
-        dy = self._read(routine, "output", gradient=True)
-        for name, other in (("data", "weight"), ("weight", "data")):
-            with routine.only_for(routine[f"d_{name}"]):
-                self._contract(routine, name, {"output": dy, other: self._read(routine, other)})
+        self._contract(routine, "data", "output", "weight")
+        self._contract(routine, "weight", "output", "data")
 
-    def _contract(self, routine: Routine, result: str, operands: dict[str, Array]) -> None:
-        batch, channels, *size = self._maps["output"]
-        steps = {name: _steps(maps, channels) for name, maps in self._maps.items()}
-        source, factor = operands
-        taps = []
-        for axis, length in enumerate(size):
-            windows = of_windows(self._window, length)
-            at = {"data": windows.target, "output": windows.source, "weight": windows.weight}
-            if result == "weight" and axis == 0:  # the sum is over the rows of every image
-                heights = {"data": windows.targets, "output": length, "weight": 0}
-                at = {k: np.add.outer(np.arange(batch) * heights[k], at[k]).ravel() for k in at}
-            offsets = at[factor] * steps[factor][1 + axis]
-            lengths = (self._maps[name][2 + axis] for name in (result, source))
-            taps.append(WeightedTaps(at[result], at[source], offsets, *lengths))
-        shape = self._maps[result][:2]
-        launch = kernels.launch(
-            self.real, *shape, (taps[0], taps[1]), (steps[source], steps[result])
+    def _contract(self, routine: Routine, result: str, source: str, factor: str) -> None:
+        widest = {"output": lanes(self.real.itemsize), "data": _FEW_TAPS, "weight": 0}[result]
+        by_planes = "data" in self._first and self._window.kernel <= widest
+        batch, channels, *_ = self._maps[result]
+        steps = {k: _steps(maps, 1 if by_planes else channels) for k, maps in self._maps.items()}
+        rows, columns = (
+            self._taps(axis, result, source, factor, steps[factor][1 + axis]) for axis in (0, 1)
         )
-        with self._writing(routine, result) as array:
-            routine.run(launch, operands[source], array, operands[factor])
+        shape = (batch * channels, 1) if by_planes else (batch, channels)
+        filters = (channels, self._window.kernel) if by_planes else None
+        pair = steps[source], steps[result]
+        launch = kernels.launch(self.real, *shape, (rows, columns), pair, filters=filters)
+        moved = [] if by_planes or channels == 1 else self._first
+        with self.writing(routine, result) as array:
+            arrays = {name: self.read(routine, name, name == "output") for name in (source, factor)}
+            for name in arrays.keys() & moved:
+                first, arrays[name] = arrays[name], self.temporary(routine, name)
+                routine.run(self._transpose(name, to_last=True), first, arrays[name])
+            total = self.temporary(routine, result) if result in moved else array
+            routine.run(launch, arrays[source], total, arrays[factor])
+            if result in moved:
+                routine.run(self._transpose(result, to_last=False), total, array)
 
-    def _read(self, routine: Routine, name: str, gradient: bool = False) -> Array:
-        array, maps = self.read(routine, name, gradient), self._maps[name]
-        if name not in self._transposed or maps.channels == 1:
-            return array
-        launch = transpose((maps.batch, maps.channels, maps.pixels), (0, 2, 1), self.real.itemsize)
-        routine.run(launch, array, last := self.temporary(routine, name))
-        return last
+    def _taps(self, axis: int, result: str, source: str, factor: str, step: int) -> WeightedTaps:
+        """`step` is between the factor's positions."""
+        lengths = {name: maps[2 + axis] for name, maps in self._maps.items()}
+        windows = of_windows(self._window, lengths["output"])
+        at = {"data": windows.target, "output": windows.source, "weight": windows.weight}
+        if result == "weight" and axis == 0:  # the sum is over the rows of every image
+            images = np.arange(self._maps["data"].batch)
+            at = {k: np.add.outer(images * lengths[k] * (k != result), at[k]).ravel() for k in at}
+        return WeightedTaps(
+            at[result], at[source], at[factor] * step, lengths[result], lengths[source]
+        )
 
-    @contextmanager
-    def _writing(self, routine: Routine, name: str) -> Iterator[Array]:
-        with self.writing(routine, name) as array:
-            if name not in self._transposed or (maps := self._maps[name]).channels == 1:
-                yield array
-                return
-            yield (last := self.temporary(routine, name))
-            launch = transpose(
-                (maps.batch, maps.pixels, maps.channels), (0, 2, 1), self.real.itemsize
-            )
-            routine.run(launch, last, array)
+    def _transpose(self, name: str, to_last: bool) -> Launch:
+        maps = self._maps[name]
+        matrix = (maps.channels, maps.pixels) if to_last else (maps.pixels, maps.channels)
+        return transpose((maps.batch, *matrix), (0, 2, 1), self.real.itemsize)

@@ -34,6 +34,11 @@ class WeightedTaps(NamedTuple):
     targets: int
     sources: int
 
+    @property
+    def has_factors(self) -> bool:
+        """Whether the weights are second offsets, into an array that has the real ones."""
+        return self.weight.dtype.kind == "i"
+
     def transposed(self) -> WeightedTaps:
         """The taps of the gradient."""
         return WeightedTaps(self.source, self.target, self.weight, self.sources, self.targets)
@@ -106,20 +111,20 @@ class Tap(NamedTuple):
 class Span(NamedTuple):
     """The taps of one target, in staged code."""
 
-    table: Value
-    start: Value
-    stop: Value
+    first: Tap
+    size: Value
 
     @classmethod
     def of(cls, table: Value, target: Value) -> Span:
         table = memory.address(table, I64)
-        return cls(table, *(memory.load(memory.advanced(table, target, i)) for i in (0, 1)))
+        start, stop = (memory.load(memory.advanced(table, target, i)) for i in (0, 1))
+        return cls(Tap(memory.advanced(table, start)), (stop - start) >> 1)
 
     @contextmanager
     def taps(self) -> Iterator[Tap]:
         """``for tap in self:``"""
-        with counting(self.start, self.stop, 2) as word:
-            yield Tap(memory.advanced(self.table, word))
+        with counting(0, self.size) as index:
+            yield Tap(memory.advanced(self.first.words, 2 * index))
 
 
 def weighted_sum(
