@@ -101,6 +101,10 @@ class Operator(ABC, Generic[P]):
     def has_kernels(self, dtype: str, on_gpu: bool) -> bool:
         return self.has_cuda_kernels if on_gpu else not self.cpu_dtypes or dtype in self.cpu_dtypes
 
+    def layout_attribute(self, name: str) -> str | None:
+        """Its entry in `fallback_layouts`, for an input as the signature names it."""
+        return self.fallback_layouts.get("data" if name.startswith("arg") else name)
+
     @abstractmethod
     def signature(self, params: P) -> Signature: ...
 

@@ -1,4 +1,4 @@
-"""Pooling blocks, with stock's signatures, in every layout.
+"""Pooling blocks, with stock's signatures, and those of `nn_maps`, in every layout.
 
 A block that is given only stock's arguments exports a graph that stock MXNet loads.
 
@@ -23,6 +23,7 @@ from .nn_bases import (
     _MaxUnpool,
     _Pooling,
 )
+from .nn_maps import BilinearResize2D, PSROIPooling, ROIAlign, ROIPooling, UpSampling2D
 
 __all__ = [
     "AdaptiveAvgPool1D",
@@ -34,6 +35,7 @@ __all__ = [
     "AvgPool1D",
     "AvgPool2D",
     "AvgPool3D",
+    "BilinearResize2D",
     "GlobalAvgPool1D",
     "GlobalAvgPool2D",
     "GlobalAvgPool3D",
@@ -49,6 +51,10 @@ __all__ = [
     "MaxUnpool1D",
     "MaxUnpool2D",
     "MaxUnpool3D",
+    "PSROIPooling",
+    "ROIAlign",
+    "ROIPooling",
+    "UpSampling2D",
     "_Pooling",
 ]
 

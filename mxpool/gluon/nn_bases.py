@@ -24,6 +24,14 @@ OutputSize = int | Sequence[int | None]
 Padding = int | Sequence[int | Sequence[int]] | str
 
 
+def per_axis(name: str, value: Any, rank: int, number: type = Integral) -> tuple[Any, ...]:
+    values = (value,) * rank if isinstance(value, number) else parsing.entries(value)
+    if len(values) != rank:
+        one = "an int" if number is Integral else "a number"
+        raise OperatorError(f"{name} is {value!r}, but must be {one} or have {rank} entries")
+    return tuple(int(each) if isinstance(each, Integral) else each for each in values)
+
+
 class _Pooling(HybridBlock):
     """Calls the operator with `_kwargs`, which are checked when the block is made."""
 
@@ -40,12 +48,7 @@ class _Pooling(HybridBlock):
         self._check(self._kwargs)
 
     def _per_axis(self, name: str, value: Any) -> tuple[Any, ...]:
-        values = (value,) * self.rank if isinstance(value, Integral) else parsing.entries(value)
-        if len(values) != self.rank:
-            raise OperatorError(
-                f"{name} is {value!r}, but must be an int or have {self.rank} entries"
-            )
-        return tuple(int(each) if isinstance(each, Integral) else each for each in values)
+        return per_axis(name, value, self.rank)
 
     def _window(self, pool_size: Size, strides: Size | None) -> dict[str, Any]:
         return {

@@ -30,8 +30,8 @@ def _in_layout(node: Node, inputs: list[Ref], layout: Layout) -> Node:
     assert node.operator
     attributes, arranged = node.operator.fallback_layouts, list(inputs)
     for slot, name in enumerate(node.operator.signature(_params(node)).inputs):
-        role = "data" if name.startswith("arg") else name  # a list's are arg0, arg1, ...
-        if role in attributes and node.is_channels_last(role) != layout.channels_last:
+        is_spatial = node.operator.layout_attribute(name)
+        if is_spatial and node.is_channels_last(name) != layout.channels_last:
             moved = f"{node.name}_{name}_transposed"
             arranged[slot] = _moved(inputs[slot], moved, layout.rank, layout.channels_last)
     is_implied = isinstance(node.operator, ChannelsLastForm) and not layout.channels_last

@@ -23,6 +23,7 @@ from mxpool.ops.pooling.problem import Problem
 from mxpool.ops.pooling.windows import Sliding
 from mxpool.ops.registry import OPERATORS
 
+from . import onnx_maps
 from .ir import Graph
 from .layout.rewrite import channels_first_inside
 from .onnx_nodes import Writer
@@ -44,7 +45,7 @@ class _Export:
         self.windows = self._native_windows()
 
     def write(self) -> list[np.dtype]:
-        writer, params, x = self.writer, self.params, self.writer.input
+        writer, params, x = self.writer, self.params, self.writer.inputs[0]
         if params.return_indices:
             self._write_with_indices(x)
             return [writer.dtype, np.dtype(np.int32)]
@@ -234,9 +235,13 @@ def _convert(node: dict[str, Any], **context: Any) -> tuple[list[Any], list[np.d
 
 
 def register_converters() -> None:
-    # The exporter falls back from the current opset to 12, where stock keeps its own converters.
     poolings = (name for name, each in OPERATORS.items() if isinstance(each, Pooling | MaxUnpool))
-    MXNetGraph.registry_.setdefault(12, {}).update(dict.fromkeys(poolings, _convert))
+    converters = dict.fromkeys(poolings, _convert) | onnx_maps.CONVERTERS
+    for opset in (
+        12,
+        13,
+    ):  # where stock has its own; the exporter falls back to them from later ones
+        MXNetGraph.registry_.setdefault(opset, {}).update(converters)
 
 
 def create_onnx_graph_proto(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,10 +19,10 @@ class Writer:
         self.node, self.context = node, context
         self.name: str = node["name"]
         self.nodes: list[Any] = []
-        producer, output, *_ = node["inputs"][0]
-        source = context["outputs_lookup"][producer][output]
-        self.input: str = source.name
-        self.dtype: np.dtype = source.dtype
+        sources = [context["outputs_lookup"][entry[0]][entry[1]] for entry in node["inputs"]]
+        self.inputs: list[str] = [source.name for source in sources]
+        self.dtype: np.dtype = sources[0].dtype
+        self.opset: int = context["opset_version"]
 
     def refuse(self, why: str) -> NotImplementedError:
         return NotImplementedError(f"ONNX cannot express {self.node['op']} node {self.name}: {why}")
@@ -42,7 +42,7 @@ class Writer:
         return str(self.add("Constant", value=numpy_helper.from_array(np.asarray(value))))
 
     def reduce(self, op: str, x: str, axes: Sequence[int], keep: bool) -> str:
-        as_input = self.context["opset_version"] >= (13 if op == "ReduceSum" else 18)
+        as_input = self.opset >= (13 if op == "ReduceSum" else 18)
         if as_input:
             return str(self.add(op, x, np.array(axes, np.int64), keepdims=int(keep)))
         return str(self.add(op, x, axes=list(axes), keepdims=int(keep)))

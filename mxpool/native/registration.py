@@ -11,7 +11,7 @@ import mxnet as mx
 
 from mxpool.core.operator import Operator
 
-from . import invoke, loader, planner
+from . import invoke, layouts, loader, planner
 
 #: The operators that stock also has in ``mx.npx``.
 _NPX_NAMES = {"Pooling": "pooling", "ROIPooling": "roi_pooling"}
@@ -34,7 +34,7 @@ def register(operator: Operator[Any]) -> None:
         operator.stock_gradient.encode(),
     )
     if not operator.only_where:
-        _refresh_functions(operator.name, installed if list(operator.inputs) == ["data"] else None)
+        _refresh_functions(operator, installed if list(operator.inputs) == ["data"] else None)
 
 
 def _strings(*groups: tuple[str, ...]) -> ctypes.Array[ctypes.c_char_p]:
@@ -50,13 +50,13 @@ def forget_compiled_graphs() -> None:
             candidate._cached_op = None
 
 
-def _refresh_functions(operator: str, shortcut_to: int | None = None) -> None:
+def _refresh_functions(operator: Operator[Any], shortcut_to: int | None) -> None:
     """Give MXNet's generated functions the new signature and documentation."""
     for kind, make in (
         ("ndarray", mx.nd.register._make_ndarray_function),
         ("symbol", mx.sym.register._make_symbol_function),
     ):
-        for registered, name, modules in _exports(operator, kind):
+        for registered, name, modules in _exports(operator.name, kind):
             handle = ctypes.c_void_p()
             mx.base.check_call(
                 mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle))
@@ -65,6 +65,9 @@ def _refresh_functions(operator: str, shortcut_to: int | None = None) -> None:
             if kind == "ndarray" and shortcut_to:
                 array = mx.np.ndarray if registered.startswith("_npx_") else mx.nd.NDArray
                 function = invoke.shortcut(function, handle, shortcut_to, array)
+            if operator.fallback_layouts:
+                wrap = layouts.transposed_on_gpu if kind == "ndarray" else layouts.saved_as_stock
+                function = wrap(function)
             for module in (sys.modules[f"mxnet.{each}"] for each in modules):
                 # A closure is AMP's wrapper. It has to stay, and passes any keyword on.
                 if getattr(getattr(module, name, None), "__closure__", None) is None:

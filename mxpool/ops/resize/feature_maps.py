@@ -69,7 +69,7 @@ class MapOperator(Operator[P]):
 
     def check_stock_gpu(self, params: P, dtype: str) -> None:
         if params.channels_last:
-            rule = "stock's GPU code, which runs it, needs the transposes that a graph gets"
+            rule = "stock's GPU code needs transposes, which come with layout as a keyword"
             raise params.refuse("layout", rule)
         if dtype not in ("float16", "float32", "float64"):
             raise OperatorError(f"data has dtype {dtype}, which stock's GPU code does not take")
