@@ -6,7 +6,9 @@ transposed taps, so each element is written once, in an order that no thread cou
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +22,13 @@ from mxpool.jit import vector as v
 from mxpool.jit.arguments import table_of, unpack
 from mxpool.jit.blocks import Block, Lines, for_each_block, lanes_of
 from mxpool.jit.compiler import native
-from mxpool.jit.control import Variable, counting, either
+from mxpool.jit.control import Variable, counting, either, when
 from mxpool.jit.isa import lanes, target
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
 from mxpool.jit.vector import I64, Value
 
-from .taps import Span, Tap, WeightedTaps, weighted_sum
+from .taps import Span, Tap, WeightedTaps, line_sum, weighted_sum
 
 #: Elements by which loads along rows are prefetched, unless the next planes are nearer.
 _AHEAD = 512
@@ -61,6 +63,7 @@ class _Arguments(NamedTuple):
     # Tables
     rows: Any = 0
     columns: Any = 0
+    run_ends: Any = 0
     terms: Any = 0
     picks: Any = 0
     weights: Any = 0
@@ -77,6 +80,13 @@ def _store(args: _Arguments, block: Block, place: Value, value: Value) -> None:
     block.store(place, either(args.add == 0, lambda: value, lambda: value + block.load(place)))
 
 
+def _unrolled(emit: Callable[..., Any], *spans: Span) -> Any:
+    """``emit(*spans)``. Enlarging takes two taps, and loops of a known length are unrolled."""
+    pairs = [span._replace(size=v.constant(2, I64)) for span in spans]
+    are_pairs = reduce(Value.__and__, (span.size == 2 for span in spans))
+    return either(are_pairs, lambda: emit(*pairs), lambda: emit(*spans), likely=None)
+
+
 def _across_channels(key: _KernelKey, call: Value, image: Value, rows: list[Value]) -> None:
     """Lanes are channels. `image` counts runs of channels too."""
     (args, arrays), real = unpack(_Arguments, call), memory.ELEMENTS[key.dtype]
@@ -87,24 +97,47 @@ def _across_channels(key: _KernelKey, call: Value, image: Value, rows: list[Valu
     result = memory.address(arrays[1], real, image * args.result_image, channel)
     factors = memory.address(arrays[2], real, channel) if key.has_factors else None
 
-    def pixel(place: Value, row: Span, column: Span) -> None:
-        def total(block: Block) -> Value:
-            # Enlarging takes 2 x 2 taps, and the compiler unrolls loops of a known length.
-            pairs = [span._replace(size=v.constant(2, I64)) for span in (row, column)]
-            return either(
-                (row.size == 2) & (column.size == 2),
-                lambda: weighted_sum(block, source, pairs[0], pairs[1], factors),
-                lambda: weighted_sum(block, source, row, column, factors),
-                likely=None,
-            )
+    def weighted(block: Block, place: Value, row: Span, column: Span) -> None:
+        def total(*spans: Span) -> Value:
+            return weighted_sum(block, source, spans[0], spans[1], factors)
 
-        for_each_block(channels, real, lambda block: _store(args, block, place, total(block)))
+        _store(
+            args,
+            block,
+            place,
+            _unrolled(total, row, column) if factors is not None else total(row, column),
+        )
 
-    with counting(*rows) as y:
-        row = Span.of(table_of(call, args.rows), y)
+    def between(block: Block, place: Value, row: Span, column: Span, count: Value) -> None:
+        """`count` rows that lie between the same two are blends of the same two sums."""
+        lines = [Lines(source.at(row.tap(index).offset), 1) for index in (0, 1)]
+        above, below = _unrolled(
+            lambda x: tuple(line_sum(block, line, x) for line in lines), column
+        )
+        with counting(0, count) as y:
+            upper, lower = (row.tap(2 * y + index).weight(real) for index in (0, 1))
+            blend = v.math("fmuladd", below, lower, above * upper)
+            _store(args, block, memory.advanced(place, y * args.result_row), blend)
+
+    def each_pixel(y: Value, body: Callable[..., None], *more: Value) -> None:
         with counting(0, args.width) as x:
             place = memory.advanced(result, y * args.result_row, x * args.result_column)
-            pixel(place, row, Span.of(table_of(call, args.columns), x))
+            column = Span.of(table_of(call, args.columns), x)
+            for_each_block(channels, real, lambda block: body(block, place, row, column, *more))
+
+    done = Variable(rows[0])
+    with counting(*rows) as y, when(y >= done.value):
+        row = Span.of(table_of(call, args.rows), y)
+        if key.has_factors:
+            each_pixel(y, weighted)
+        else:
+            end = memory.load(memory.advanced(table_of(call, args.run_ends), y))
+            done.value = end = v.minimum(end, rows[1])
+            either(
+                row.size == 2,
+                lambda: each_pixel(y, between, end - y),
+                lambda: each_pixel(y, weighted),
+            )
 
 
 def _along_rows(key: _KernelKey, call: Value, task_images: Value, rows: list[Value]) -> None:
@@ -235,7 +268,7 @@ def launch(
         tables |= _permute_tables(columns, dtype)
         parts = ceil_div(images, target().unroll)
     else:
-        tables["columns"] = columns.table(source.column, weights)
+        tables |= {"columns": columns.table(source.column, weights), "run_ends": rows.run_ends()}
         runs = ceil_div(min(wanted, team.CORES), images * rows.targets)
         task_channels = v.round_up(ceil_div(channels, runs), width * target().unroll)
         parts = images * ceil_div(channels, task_channels)

@@ -21,7 +21,7 @@ from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.blocks import Block, Lines
 from mxpool.jit.control import counting
-from mxpool.jit.vector import I64, Value
+from mxpool.jit.vector import I64, Operand, Value
 from mxpool.ops.pooling.windows import Sliding, Table
 
 
@@ -48,6 +48,16 @@ class WeightedTaps(NamedTuple):
         target, source = (np.add.outer(x * count, np.arange(count)).ravel() for x in self[:2])
         lengths = self.targets * count, self.sources * count
         return WeightedTaps(target, source, self.weight.repeat(count), *lengths)
+
+    def run_ends(self) -> Table:
+        """For each target, the end of the run of targets that tap its two sources and no others."""
+        first, last = np.full(self.targets, self.sources), np.full(self.targets, -1)
+        np.minimum.at(first, self.target, self.source)
+        np.maximum.at(last, self.target, self.source)
+        alone = np.bincount(self.target, minlength=self.targets) != 2
+        differs = (np.diff(first) != 0) | (np.diff(last) != 0) | alone[1:] | alone[:-1]
+        ends = np.append(differs.nonzero()[0] + 1, self.targets)
+        return ends.repeat(np.diff(ends, prepend=0))
 
     def table(self, step: int, dtype: str) -> Table:
         """Where positions lie `step` elements apart, with weights of this dtype."""
@@ -124,29 +134,42 @@ class Span(NamedTuple):
     def taps(self) -> Iterator[Tap]:
         """``for tap in self:``"""
         with counting(0, self.size) as index:
-            yield Tap(memory.advanced(self.first.words, 2 * index))
+            yield self.tap(index)
+
+    def tap(self, index: Operand) -> Tap:
+        return Tap(memory.advanced(self.first.words, 2 * index))
+
+
+def line_sum(block: Block, line: Lines, columns: Span, factors: Value | None = None) -> Value:
+    """``sum(column.weight * line[column.offset])``
+
+    With `factors`, each element has a weight of its own there, at the tap's second offset.
+    """
+    real = line.start.type.pointee
+    total = block.filled(0, real)
+    with columns.taps() as column:
+        weight = column.weight(real)
+        if factors is not None:
+            weight = block.load(memory.advanced(factors, column.second_offset))
+        total.value = v.math("fmuladd", block.load(line.at(column.offset)), weight, total.value)
+    return total.value
 
 
 def weighted_sum(
     block: Block, source: Lines, rows: Span, columns: Span, factors: Value | None = None
 ) -> Value:
-    """``sum(row.weight * column.weight * source[row.offset + column.offset])``
-
-    With `factors`, each element has a weight of its own there, at the taps' second offsets.
-    """
+    """``sum(row.weight * line_sum(source[row.offset:]))``"""
     real = source.start.type.pointee
     total = block.filled(0, real)
     with rows.taps() as row:
-        line, part = Lines(source.at(row.offset), source.step), block.filled(0, real)
-        with columns.taps() as column:
-            weight = column.weight(real)
-            if factors is not None:
-                offsets = row.second_offset, column.second_offset
-                weight = block.load(memory.advanced(factors, *offsets))
-            value = block.load(line.at(column.offset))
-            part.value = v.math("fmuladd", value, weight, part.value)
-        scale = row.weight(real) if factors is None else 1
-        total.value = v.math("fmuladd", part.value, scale, total.value)
+        line = Lines(source.at(row.offset), source.step)
+        if factors is None:
+            part = line_sum(block, line, columns)
+            total.value = v.math("fmuladd", part, row.weight(real), total.value)
+        else:
+            total.value += line_sum(
+                block, line, columns, memory.advanced(factors, row.second_offset)
+            )
     return total.value
 
 
