@@ -136,3 +136,19 @@ def _convert(node: dict[str, Any], **context: Any) -> tuple[list[Any], list[np.d
 
 
 CONVERTERS = dict.fromkeys(_WRITERS, _convert)
+
+
+def export_model(stock: Callable[..., str]) -> Callable[..., str]:
+    """Stock declares the newest opset. ONNX Runtime has the region operators only up to 21, and
+    later ones only add dtypes."""
+
+    def export(*args: Any, **kwargs: Any) -> str:
+        import onnx
+
+        model = onnx.load(path := stock(*args, **kwargs), "protobuf")
+        if any(node.op_type in ("MaxRoiPool", "RoiAlign") for node in model.graph.node):
+            model.opset_import[0].version = min(model.opset_import[0].version, 21)
+            onnx.save(model, path, "protobuf")
+        return path
+
+    return export

@@ -108,7 +108,8 @@ class DeconvolutionPlan(FloatPlan):
         self._contract(routine, "weight", "output", "data")
 
     def _contract(self, routine: Routine, result: str, source: str, factor: str) -> None:
-        widest = {"output": lanes(self.real.itemsize), "data": _FEW_TAPS, "weight": 0}[result]
+        vector = lanes(self.real.itemsize)
+        widest = {"output": vector, "data": min(vector, _FEW_TAPS), "weight": 0}[result]
         by_planes = "data" in self._first and self._window.kernel <= widest
         batch, channels, *_ = self._maps[result]
         steps = {k: _steps(maps, 1 if by_planes else channels) for k, maps in self._maps.items()}

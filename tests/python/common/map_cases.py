@@ -116,13 +116,14 @@ def _upsampling(rng, kind):
 
 KINDS = {
     **dict.fromkeys(("ROIPooling", "ROIAlign", "PSROIPooling"), _region),
-    "BilinearResize2D": lambda rng, _: _bilinear(rng, rng.choice(MODES)),
+    "BilinearResize2D": _bilinear,
     **dict.fromkeys(("nearest", "concat", "sum", "bilinear"), _upsampling),
 }
 
 
 def case(kind, seed):
-    return KINDS[kind](np.random.default_rng([seed, *kind.encode()]), kind)
+    variant = MODES[seed % len(MODES)] if kind == "BilinearResize2D" else kind
+    return KINDS[kind](np.random.default_rng([seed, *kind.encode()]), variant)
 
 
 def function(module, op):
