@@ -14,7 +14,7 @@ import mxnet as mx
 
 from .core.operator import Operator
 from .gluon import hand_written
-from .graph import cached_op, executors, onnx_export, plotting, quantization
+from .graph import cached_op, executors, onnx_export, onnx_maps, plotting, quantization
 from .native import loader, planner, registration, workarounds
 from .ops.registry import OPERATORS
 
@@ -178,6 +178,10 @@ PATCHES = (
         "mxnet.onnx.mx2onnx._export_onnx.MXNetGraph.create_onnx_graph_proto",
         onnx_export.create_onnx_graph_proto,
         "ONNX has no channels-last convolution",
+    ),
+    *(
+        _wrap(name, onnx_maps.export_model, "ONNX Runtime has no region pooling in its opset")
+        for name in ("mxnet.onnx.export_model", "mxnet.contrib.onnx.export_model_")
     ),
     _wrap("mxnet.symbol.Symbol.get_backend_symbol", quantization.partition, _PARTITION),
     _wrap("mxnet.symbol.Symbol.optimize_for", quantization.partition, _PARTITION),
