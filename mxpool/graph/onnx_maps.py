@@ -29,7 +29,7 @@ def _size_of(writer: Writer, x: str) -> Any:
     return _sliced(writer, writer.add("Shape", x), 2, 4)
 
 
-def _resized(writer: Writer, x: str, size: Any, **attributes: str) -> Any:
+def _resized(writer: Writer, x: str, size: Any, **attributes: Any) -> Any:
     sizes = writer.add("Concat", _sliced(writer, writer.add("Shape", x), 0, 2), size, axis=0)
     unused = "" if writer.opset >= 13 else np.zeros(0, np.float32)
     return writer.add("Resize", x, unused, unused, sizes, **attributes)
@@ -61,7 +61,7 @@ def _upsampling(writer: Writer, params: resize.UpSamplingParams, *inputs: str) -
         shape = {"data": writer.input_shape() or (UNKNOWN,) * 4}
         if (channels := params.num_filter or params.maps(shape, "data").channels) == UNKNOWN:
             raise writer.refuse("the number of channels is dynamic; give the node num_filter")
-        window = {"strides": [params.scale] * 2, "pads": [params.scale // 2] * 4}
+        window: dict[str, Any] = {"strides": [params.scale] * 2, "pads": [params.scale // 2] * 4}
         return writer.add("ConvTranspose", *inputs, group=channels, **window)
     size = writer.add("Mul", _size_of(writer, inputs[0]), _integers(params.scale))
     parts = [_resized(writer, x, size, mode="nearest") for x in inputs]
@@ -82,7 +82,7 @@ def _roi_pooling(writer: Writer, params: regions.PoolingParams, x: str, rois: st
     add, number, index = writer.add, writer.dtype.type, _sliced(writer, rois, 0, 1, axis=1)
     images = writer.cast(_sliced(writer, add("Shape", x), 0, 1), writer.dtype)
     kept = add("And", add("Greater", index, number(-1)), add("Less", index, images))
-    window = {"pooled_shape": params.bins, "spatial_scale": params.scale}
+    window: dict[str, Any] = {"pooled_shape": params.bins, "spatial_scale": params.scale}
     y = add("MaxRoiPool", x, add("Where", kept, rois, number(0)), **window)
     return _zero_unless(writer, kept, y)
 

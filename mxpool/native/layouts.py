@@ -28,7 +28,7 @@ def transposed_on_gpu(generated: Function) -> Function:
 
     @wraps(generated)
     def call(*args: Any, **keywords: Any) -> Any:
-        data = args[0] if args else keywords.get("data")
+        data: Any = args[0] if args else keywords.get("data")
         is_last = keywords.get("layout") == "NHWC" and isinstance(data, NDArray)
         if not is_last or data.ndim != 4 or data.context.device_type != "gpu":
             return generated(*args, **keywords)

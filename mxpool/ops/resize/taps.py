@@ -37,7 +37,7 @@ class WeightedTaps(NamedTuple):
     @property
     def has_factors(self) -> bool:
         """Whether the weights are second offsets, into an array that has the real ones."""
-        return self.weight.dtype.kind == "i"
+        return bool(self.weight.dtype.kind == "i")
 
     def transposed(self) -> WeightedTaps:
         """The taps of the gradient."""

@@ -8,6 +8,7 @@ import numpy as np
 PAGE = Path(__file__).parents[3] / "docs/porting.md"
 RECORDED = Path(__file__).with_name("porting.json")
 X = np.random.RandomState(0).permutation(112).reshape(1, 2, 7, 8).astype(np.float32) / 8 - 7
+ROIS = np.float32([[0, 1, 0, 7, 5], [0, 2, 3, 4, 6]])
 
 
 def rows(framework):
@@ -21,7 +22,7 @@ def input_for(framework):
 
 
 def record(framework):
-    """Run in an environment that has the framework: ``python porting.py PyTorch`` or ``Keras``."""
+    """Run in an environment that has the framework: ``python porting.py FRAMEWORK``."""
     import json
 
     x = input_for(framework)
@@ -29,6 +30,11 @@ def record(framework):
         import torch as package
 
         names = {**vars(package.nn.functional), "x": package.from_numpy(x)}
+    elif framework == "torchvision":
+        import torch
+        import torchvision as package
+
+        names = {**vars(package.ops), "x": torch.from_numpy(x), "rois": torch.from_numpy(ROIS)}
     else:
         import keras as package
 
