@@ -137,7 +137,7 @@ def _networks(sizes: dict[str, tuple[int, int]]) -> Iterator[Case]:
         if train and name.startswith("psp"):  # or a step would take several seconds
             size = (96, 96)
         if train and name.startswith(("psp", "resnest", "ssd")):  # they normalize 1x1 maps
-            batch = max(batch, 2)
+            batch = max(batch, 4)
         yield Case((batch, 3, *size), {"model": name}, train=train, interface="model")
 
 

@@ -66,11 +66,12 @@ def warmed(engine: Any, case: Case, settings: dict[str, Any]) -> tuple[Timed | N
     try:
         timed = engine.prepare(case, **settings)
         if timed.results:
-            wrong = not store.agrees(case, store.sampled(timed.results()))
+            if wrong := store.disagreement(case, store.sampled(timed.results())):
+                print(f"{engine.VERSION} on {case}: {wrong}", file=sys.stderr)
             timed.wait()
             forget_peak()
         else:
-            wrong = False
+            wrong = ""
             burst(timed, 1)
         burst(timed, 1)
     except Unsupported:
@@ -78,7 +79,7 @@ def warmed(engine: Any, case: Case, settings: dict[str, Any]) -> tuple[Timed | N
     except Exception:  # the table goes on, and marks the cell
         traceback.print_exc(-2)
         return None, True
-    return timed, wrong
+    return timed, bool(wrong)
 
 
 def main() -> None:

@@ -40,7 +40,7 @@ def weights_file(case: Case) -> Path:
 
 
 def reference_file(case: Case) -> Path:
-    return _folder(case) / f"{'train' if case.train else 'infer'}-{case.shape[0]}.pickle"
+    return _folder(case) / f"{'training' if case.train else 'inference'}-{case.shape[0]}.pickle"
 
 
 def onnx_file(case: Case) -> Path:
@@ -76,6 +76,8 @@ def reference(case: Case) -> Reference:
 
 def images(case: Case, channels_last: bool = False) -> np.ndarray:
     x = np.random.RandomState(0).standard_normal(case.shape).astype(np.float32)
+    # Without colours of their own all pool to one mean, and BatchNorm would normalize rounding.
+    x[1:] += np.random.RandomState(1).standard_normal((len(x) - 1, x.shape[1], 1, 1))
     return np.ascontiguousarray(np.moveaxis(x, 1, -1)) if channels_last else x
 
 
@@ -91,14 +93,17 @@ def sampled(results: list[np.ndarray]) -> list[list[float]]:
     ]
 
 
-def agrees(case: Case, results: list[list[float]]) -> bool:
-    """Whether the root-mean-square error of each result is no more than rounding explains."""
-    exact = case.dtype == "float32"
-    limits = [1e-3 if exact else 0.1] * len(results)
+def disagreement(case: Case, results: list[list[float]]) -> str:
+    """Nothing, if the root-mean-square error of each result is no more than rounding explains."""
+    exact, norm = case.dtype == "float32", np.linalg.norm
+    pairs = list(zip(results, reference(case).results, strict=True))
+    limits = [1e-3 if exact else 0.1] * len(pairs)
     if case.train:
-        # Rounding flips ReLUs, and each BatchNorm magnifies that on the way back.
-        limits[1] = 0.1 if exact else 2
-    return all(
-        np.linalg.norm(np.subtract(actual, expected)) <= limit * np.linalg.norm(expected)
-        for actual, expected, limit in zip(results, reference(case).results, limits, strict=True)
-    )
+        # Rounding flips ReLUs, and each BatchNorm magnifies that: noise of 1e-6 on the images moves
+        # stock's own gradient by up to 0.12. In bfloat16, only its norm can be compared.
+        limits[1] = 0.25 if exact else 0.5
+        pairs[1] = pairs[1] if exact else tuple(map(norm, pairs[1]))
+    errors = [norm(np.subtract(actual, expected)) / norm(expected) for actual, expected in pairs]
+    if np.less_equal(errors, limits).all():
+        return ""
+    return f"the relative errors are {np.round(errors, 5)}, but may be {limits}"
