@@ -251,7 +251,13 @@ void run_on_cpu(const Hooked& self, State& state, bool train, const Arrays& inpu
                 const Requests& requests, const Arrays& outputs) {
   check_arity(self, *state.signature, inputs.size(), outputs.size());
   if (wants_nothing(requests)) return;
-  if (self.order == kForwardOp) state.format = format_of(inputs[0]);
+  if (self.order == kForwardOp) {
+    // An input in a oneDNN format is read through a copy, which would take its update.
+    for (const uint32_t number : state.signature->auxiliary) {
+      if (inputs[number].IsMKLDNNData()) make_storage_plain(inputs[number]);
+    }
+    state.format = format_of(inputs[0]);
+  }
   const auto fits = [&](int64_t format) { return format == state.format.inner; };
   const Routine& routine = choose(self, state, train, requests, fits);
   if (routine.format == 0) state.format = {};
