@@ -93,6 +93,8 @@ class Step(NamedTuple):
     when: When
     output: int  # or the weight cache, that `when` is about
     lazy: Lazy
+    #: Neighbouring steps with a number here run side by side: a thread takes all with one number.
+    branch: int = 0
 
 
 class Cache(NamedTuple):
@@ -105,6 +107,15 @@ class Cache(NamedTuple):
     weight: int
     #: Small inputs, which are compared by value.
     compared: tuple[int, ...]
+
+
+class Turn(NamedTuple):
+    """One run of a routine as a part of another. It overwrites its outputs."""
+
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    scratch: Array
+    branch: int = 0
 
 
 class Routine:
@@ -165,24 +176,29 @@ class Routine:
         self.caches.append(Cache(nbytes, description, self[weight].number, tuple(present)))
         return Array(Space.CACHE, len(self.caches) - 1)
 
-    def include(
-        self, part: Routine, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array
-    ) -> None:
-        """Adds the steps of a forward routine, which then overwrites these `outputs`."""
+    def include(self, part: Routine, turns: Sequence[Turn]) -> None:
+        """Adds the steps of a forward routine for each turn, after those that fill its caches."""
         known = len(self.caches)
-        caches = [self._adopted(cache, inputs) for cache in part.caches]
-        places = ((NOTHING,), inputs, outputs, outputs, (scratch,), caches)  # by Space
-        for launch, arrays, when, output, lazy in part.steps:
-            stale = when is When.STALE and caches[output].space is Space.CACHE
-            if when is When.ADDED or (stale and caches[output].number < known):
-                continue  # nothing is added to, and an earlier step fills that cache
-            if launch.release[0]:  # only one step may own it, if the part is included again
-                owned = launch.release in self._owned
-                self._owned.add(launch.release)
-                launch = launch._replace(release=(0, 0), held_bytes=0) if owned else launch
-            moved = tuple([places[space][number].plus(offset) for space, number, offset in arrays])
-            condition = (when, caches[output].number) if stale else (When.ALWAYS, 0)
-            self.steps.append(Step(launch, moved, *condition, lazy))
+        caches = [self._adopted(cache, turns[0].inputs) for cache in part.caches]
+        filling: list[Step] = []
+        others: list[Step] = []
+        for turn in turns:
+            places = ((NOTHING,), turn.inputs, turn.outputs, turn.outputs, (turn.scratch,), caches)
+            for launch, arrays, when, output, lazy, branch in part.steps:
+                stale = when is When.STALE and caches[output].space is Space.CACHE
+                is_filled = stale and (caches[output].number < known or turn is not turns[0])
+                if when is When.ADDED or is_filled:
+                    continue
+                if launch.release in self._owned:  # by an earlier step, which lives as long
+                    launch = launch._replace(release=(0, 0), held_bytes=0)
+                elif launch.release[0]:
+                    self._owned.add(launch.release)
+                moved = tuple([places[space][n].plus(offset) for space, n, offset in arrays])
+                if stale:
+                    filling.append(Step(launch, moved, when, caches[output].number, lazy))
+                else:
+                    others.append(Step(launch, moved, When.ALWAYS, 0, lazy, turn.branch or branch))
+        self.steps += filling + others
 
     def _adopted(self, cache: Cache, inputs: Sequence[Array]) -> Array:
         """Where a part's weight cache goes. One of weights that a step computes cannot be kept."""

@@ -130,11 +130,11 @@ def fetch_increment(counter: Value) -> Value:
     return Value(builder().atomic_rmw("add", counter.only, I64(1), "acq_rel"))
 
 
-def prefetch(pointer: Value, level: int = 1) -> None:
+def prefetch(pointer: Value, level: int = 1, writing: bool = False) -> None:
     """Ask for these lines, in that level of cache. Any address will do: a prefetch cannot fault."""
-    read, keep, data = I32(0), I32(4 - level), I32(1)
+    purpose, keep, data = I32(int(writing)), I32(4 - level), I32(1)
     bytes_ = address(pointer, I8)
-    each(lambda x: v.call("llvm.prefetch.p0", ir.VoidType(), x, read, keep, data), bytes_)
+    each(lambda x: v.call("llvm.prefetch.p0", ir.VoidType(), x, purpose, keep, data), bytes_)
 
 
 def first_lanes(count: Value, lanes: int) -> Value:

@@ -39,8 +39,10 @@ CORES = len(os.sched_getaffinity(0))
 
 
 @staged
-def _next_number(call: Value, counter: Value) -> Value:
-    return memory.fetch_increment(memory.address(call, I64, WORD["counters"], counter))
+def _next_number(call: Value, counter: Value, regions: Value) -> Value:
+    """The counters are spread out, since a cache line takes long to pass between cores."""
+    spacing = v.constant(COUNTERS - 1, I64) // regions
+    return memory.fetch_increment(memory.address(call, I64, WORD["counters"], counter * spacing))
 
 
 @staged
@@ -68,15 +70,15 @@ def work_through(call: Any) -> None:
     """
     tasks, regions = _sizes(call)
     shares = regions * _SHARES_PER_REGION
-    home = _next_number(call, regions)
+    home = _next_number(call, regions, regions)
     for turn in range(regions):
         region = (home + turn) % regions
-        taken = _next_number(call, region)
+        taken = _next_number(call, region, regions)
         while taken < _SHARES_PER_REGION:
             share = region * _SHARES_PER_REGION + taken
             for index in range(share * tasks // shares, (share + 1) * tasks // shares):
                 _run_task(call, index)
-            taken = _next_number(call, region)
+            taken = _next_number(call, region, regions)
     _drain_stores()
 
 

@@ -149,9 +149,9 @@ def _step(step: Step) -> protocol.Step:
 
     libgomp ends the threads that a smaller team leaves out, for the next operator to start again.
     """
-    launch, arrays, when, output, lazy = step
+    launch, arrays, when, output, lazy, branch = step
     parallel, resource = (
-        launch.max_threads > 1,
+        launch.max_threads > 1 and not branch,
         protocol.Resource(*launch.release, launch.held_bytes),
     )
     return protocol.Step(
@@ -163,6 +163,7 @@ def _step(step: Step) -> protocol.Step:
         lazy,
         when,
         output,
+        branch,
         arrays,
     )
 

@@ -76,6 +76,7 @@ class Step(NamedTuple):
     lazy: Lazy
     when: When
     output: int
+    branch: int
     arrays: Sequence[Array]
 
 

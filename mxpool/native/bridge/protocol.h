@@ -115,8 +115,9 @@ struct Step {
   Lazy lazy;
   When when;
   size_t output;
+  int branch;
   std::vector<Array> arrays;
-  MXPOOL_FIELDS(entry, arguments, parallel, failure, resource, lazy, when, output, arrays)
+  MXPOOL_FIELDS(entry, arguments, parallel, failure, resource, lazy, when, output, branch, arrays)
 };
 
 struct Cache {

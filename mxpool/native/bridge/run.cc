@@ -81,30 +81,58 @@ bool is_due(const Step& step, const Requests& requests, const Memory& memory) {
   }
 }
 
+// Gives the launch's status.
+template <class Memory>
+int64_t run_step(const Step& step, const Requests& requests, Memory& memory, int threads,
+                 void* stream) {
+  alignas(128) char scratch[Call::kScratchBytes];
+  Call call{step.arguments.data(), handle_of(step.lazy), false, stream,
+            step.parallel ? threads : 1};
+  call.scratch = scratch;
+  for (size_t index = 0; index < step.arrays.size(); ++index) {
+    const Array& array = step.arrays[index];
+    if (array.space == kNowhere) continue;
+    call.arrays[index] = static_cast<const char*>(memory.start(array)) + array.offset;
+    call.add |= array.space == kTotal && requests[array.number] == kAddTo;
+  }
+  if (call.threads == 1) {
+    step.entry(&call);
+  } else {
+#pragma omp parallel num_threads(threads)
+    step.entry(&call);
+  }
+  return call.status;
+}
+
 // `memory` gives each array's address, and whether a weight cache is stale.
 template <class Memory>
 void run_steps(const Operator& op, const Routine& routine, const Requests& requests, Memory& memory,
                int threads, void* stream) {
-  alignas(128) char scratch[Call::kScratchBytes];
-  for (const Step& step : routine.steps) {
-    if (!is_due(step, requests, memory)) continue;
-    Call call{step.arguments.data(), handle_of(step.lazy), false, stream,
-              step.parallel ? threads : 1};
-    call.scratch = scratch;
-    for (size_t index = 0; index < step.arrays.size(); ++index) {
-      const Array& array = step.arrays[index];
-      if (array.space == kNowhere) continue;
-      call.arrays[index] = static_cast<const char*>(memory.start(array)) + array.offset;
-      call.add |= array.space == kTotal && requests[array.number] == kAddTo;
+  const std::vector<Step>& steps = routine.steps;
+  std::vector<int64_t> statuses(steps.size());
+  for (size_t first = 0, end; first < steps.size(); first = end) {
+    int branches = 0;
+    for (end = first; end < steps.size() && steps[end].branch > 0; ++end) {
+      branches = std::max(branches, steps[end].branch);
+      // Finding an array may copy it, or throw, so it is not left to the team.
+      for (const Array& array : steps[end].arrays) {
+        if (array.space != kNowhere) memory.start(array);
+      }
     }
-    if (call.threads == 1) {
-      step.entry(&call);
-    } else {
-#pragma omp parallel num_threads(threads)
-      step.entry(&call);
+    if (branches > 0) {
+#pragma omp parallel for num_threads(threads)
+      for (int branch = 1; branch <= branches; ++branch) {
+        for (size_t n = first; n < end; ++n) {
+          if (steps[n].branch != branch) continue;
+          statuses[n] = run_step(steps[n], requests, memory, 1, stream);
+        }
+      }
+    } else if (is_due(steps[end++], requests, memory)) {
+      statuses[first] = run_step(steps[first], requests, memory, threads, stream);
     }
-    if (call.status != 0) {
-      fail(op.name + ": " + step.failure + " (status " + std::to_string(call.status) + ")");
+    for (size_t n = first; n < end; ++n) {
+      if (statuses[n] == 0) continue;
+      fail(op.name + ": " + steps[n].failure + " (status " + std::to_string(statuses[n]) + ")");
     }
   }
 }

@@ -3,7 +3,12 @@
 Its members fall into *sections*. Each takes as many samples at a time as keep its feature maps in
 the cache, and that number grows as the maps shrink, so that deep layers read their weights once::
 
-    samples 0, 1, 2, 3 one by one  ->  samples 0-1, 2-3  ->  samples 0-3
+    thread 0:  sample 0, sample 1  ->  samples 0-1  \\
+                                                      ->  samples 0-3, with the whole team
+    thread 1:  sample 2, sample 3  ->  samples 2-3  /
+
+Where the samples can be shared out evenly, each thread takes its own through a section. It then
+waits for no other, and reads nothing that another has written.
 """
 
 from __future__ import annotations
@@ -14,16 +19,19 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mxpool.core.dtypes import itemsize_of
-from mxpool.core.layout import Shape
+from mxpool.core.layout import Shape, ceil_div
 from mxpool.core.operator import Plan
-from mxpool.core.routine import Array, Pass, Routine, Space
+from mxpool.core.routine import Array, Pass, Routine, Space, Turn
+from mxpool.jit.threads import team_of, thread_count
 
 from ..use import Use
 from . import placement
 from .body import Body, Member
 
-#: What a member may read and write at a time, for that to stay in a last-level cache.
-_CACHED_BYTES = 8 << 20
+#: What a member should read and write in one turn, for that to stay in the cache.
+_CACHED_BYTES = 2 << 20
+#: The least that it should, for each byte of its weights.
+_DATA_PER_WEIGHT = 1
 
 
 class _Part(NamedTuple):
@@ -35,6 +43,8 @@ class _Part(NamedTuple):
     #: How often it runs, and the bytes by which some of its tensors advance each time.
     repeats: int = 1
     advances: Mapping[Any, int] = {}
+    #: The threads that each take some of those turns, or 0 if the team takes each together.
+    branches: int = 0
 
 
 class SubgraphPlan(Plan):
@@ -91,13 +101,18 @@ class SubgraphPlan(Plan):
         if pass_ is not Pass.INFER or not (batched := self._batched()):
             return set(), [(members, 1)]
         samples, repeats, found = self._shapes[min(batched)][0], 1, []
+        threads = thread_count() if samples % thread_count() == 0 else 1
         for member in reversed(members):
-            nbytes = sum(
-                self._nbytes(t, self._shapes) for t in batched & {*member.tensors.values()}
+            tensors = {*member.tensors.values()}
+            data, weights = (
+                sum(self._nbytes(tensor, self._shapes) for tensor in some)
+                for some in (tensors & batched, tensors - batched)
             )
-            while repeats < samples and (samples % repeats or nbytes > repeats * _CACHED_BYTES):
-                repeats += 1
-            found.append((member, repeats))
+            # Each turn reads the weights again.
+            most = min(samples, int(data / (_DATA_PER_WEIGHT * weights + 1))) if weights else 1
+            wanted = min(max(ceil_div(data, _CACHED_BYTES), threads), most)
+            counts = (n for n in range(threads, wanted + 1, threads) if samples % n == 0)
+            found.append((member, repeats := max(repeats, 1, *counts)))
         runs = itertools.groupby(reversed(found), lambda pair: pair[1])
         return batched, [([member for member, _ in run], repeats) for repeats, run in runs]
 
@@ -109,10 +124,12 @@ class SubgraphPlan(Plan):
         later = (member for member in self._body.members if member.outputs[0] > written[-1])
         needed = {*self._body.outputs, *(tensor for member in later for tensor in member.inputs)}
         outputs = [tensor for tensor in written if tensor in needed]
-        routine = Routine((), (), Pass.INFER)
-        self._add_members(routine, members, shapes, inputs, outputs)
+        routine, threads = Routine((), (), Pass.INFER), thread_count()
+        branches = threads if threads > 1 and repeats % threads == 0 else 0
+        with team_of(1 if branches else threads):
+            self._add_members(routine, members, shapes, inputs, outputs)
         advances = {t: self._nbytes(t, shapes) for t in batched & {*inputs, *outputs}}
-        return _Part(routine, inputs, outputs, repeats, advances)
+        return _Part(routine, inputs, outputs, repeats, advances, branches)
 
     def _add_members(
         self,
@@ -138,7 +155,7 @@ class SubgraphPlan(Plan):
         _add_parts(routine, parts, sizes, outer, inside)
 
     def _routine(self, use: Use, pass_: Pass, pitches: Mapping[str, int]) -> Routine:
-        if (key := (use, pass_, *pitches.items())) not in self._routines:
+        if (key := (use, pass_, thread_count(), *pitches.items())) not in self._routines:
             serving = use.serving(pass_, differentiated=False)
             assert serving is not None
             self._routines[key] = use.routine(serving, pitches=pitches)
@@ -166,7 +183,7 @@ def _add_parts(
 ) -> None:
     """`inside` has the tensors that lie in another, with their offsets. The rest go in an arena."""
     sizes = {tensor: size for tensor, size in sizes.items() if tensor not in outer}
-    sizes |= {part.routine: part.routine.scratch_bytes for part in parts}
+    sizes |= {part.routine: part.routine.scratch_bytes * (part.branches or 1) for part in parts}
     needs = [
         [inside.get(tensor, (tensor,))[0] for tensor in (*part.inputs, *part.outputs, part.routine)]
         for part in parts
@@ -176,9 +193,13 @@ def _add_parts(
     places = {**outer, **{thing: start.plus(offset) for thing, offset in offsets.items()}}
     places |= {tensor: places[whole].plus(offset) for tensor, (whole, offset) in inside.items()}
     for part in parts:
+        turns = []
         for turn in range(part.repeats):
             inputs, outputs = (
                 [places[tensor].plus(turn * part.advances.get(tensor, 0)) for tensor in tensors]
                 for tensors in (part.inputs, part.outputs)
             )
-            routine.include(part.routine, inputs, outputs, places[part.routine])
+            thread = turn * part.branches // part.repeats
+            scratch = places[part.routine].plus(thread * part.routine.scratch_bytes)
+            turns.append(Turn(inputs, outputs, scratch, thread + 1 if part.branches else 0))
+        routine.include(part.routine, turns)

@@ -5,5 +5,6 @@ No code depends on a size. The same kernel is a deconvolution, and the data's gr
 
     regions  cuts the output into rectangles whose positions all have the same taps
     kernel   multiplies a register block and finishes it
-    method   which convolutions it takes, and their tasks
+    tasks    shares the work out
+    method   which convolutions it takes, and the kernel's arguments
 """

@@ -3,8 +3,8 @@
     y[position, filter] = formula(bias + sum over taps and terms of x * weight, operands ...)
 
 Its arrays are x, the packed weights, the bias, y and the formula's other operands. A task is some
-positions of one region, and some blocks of filters. A register block is `height()` positions by up
-to `WIDTH` vectors of filters. Each vector of filters has a *panel* of weights, (tap, term, lane).
+positions of one region, and some blocks of filters. A register block is a few positions by up to
+`WIDTH` vectors of filters. Each vector of filters has a *panel* of weights, (tap, term, lane).
 
 A *term* is one multiplication of whole vectors. In a dense layer it is a channel, or a pair of
 them in bfloat16, which is broadcast to every lane. Where several groups fit one vector, each lane
@@ -29,15 +29,19 @@ from mxpool.ops.elementwise import formula as f
 from mxpool.ops.elementwise.kernels import evaluated
 
 WIDTH = 3
+_CACHE_LINE = 64
 #: The most positions of a task.
 TASK_POSITIONS = 448
 #: The most numbers of a formula, once an activation has joined it.
 NUMBERS = f.NUMBERS + 2
 
 
-def height() -> int:
-    """The registers hold a block's sums, a vector of weights for each column, and one of data."""
-    return 7 if target().name == "AVX-512" else 4
+def heights() -> tuple[int, int]:
+    """The positions of a register block: as many as the registers hold, and fewer for a remainder.
+
+    Besides its sums they hold a vector of weights for each column, and one of data.
+    """
+    return (7, 3) if target().name == "AVX-512" else (4, 2)
 
 
 class Arguments(NamedTuple):
@@ -67,17 +71,22 @@ class Arguments(NamedTuple):
     pitch1: Any
     pitch2: Any
     pitch3: Any
-    # Tables: the region of each task's positions, each `Region` and each `Block`.
-    owners: Any = 0
+    # Tables of each `Run`, `Region` and `Block`.
+    runs: Any = 0
     regions: Any = 0
     blocks: Any = 0
     reals: Any = (0.0,) * NUMBERS
 
 
+class Run(NamedTuple):
+    """The positions of a task, which may be none."""
+
+    region: Any
+    first: Any
+    count: Any
+
+
 class Region(NamedTuple):
-    first_task: Any
-    task_positions: Any
-    positions: Any
     rows: Any
     columns: Any
     # Of its first position.
@@ -103,6 +112,8 @@ class KernelKey(Static):
     bias: DType
     #: The channels of a group, where lanes take their own, or 0 in a dense layer.
     group: int
+    #: Whether each block has one vector. If not, each has several.
+    narrow: bool
     #: Whether a block's last vector may be partial.
     ragged: bool
     formula: f.Formula
@@ -138,16 +149,15 @@ def _open(call: Value, number: Value) -> _Task:
     args = InMemory.of(Arguments, call)
     part = number // args.position_period % args.position_tasks
     share = number // args.filter_period % args.filter_tasks
-    owner = memory.load(memory.advanced(table_of(call, args.owners), part))
+    owner, first, count = _read(Run, _entry(call, args.runs, Run, part))
     region = _read(Region, entry := _entry(call, args.regions, Region, owner))
-    first = (part - region.first_task) * region.task_positions
-    count = v.minimum(region.positions - first, region.task_positions)
-    sources, results = (memory.local_array(I64, TASK_POSITIONS + height()) for _ in range(2))
+    tall, _ = heights()
+    sources, results = (memory.local_array(I64, TASK_POSITIONS + tall) for _ in range(2))
 
     def place(table: Value, index: Value) -> Value:
         return memory.address(table, I64, index)
 
-    lines = first // region.columns, (first + count - 1) // region.columns + 1
+    lines = first // region.columns, (first + count + region.columns - 1) // region.columns
     with counting(*lines) as line:
         image, row, start = line // region.rows, line % region.rows, line * region.columns - first
         source = region.source + image * args.source_image + row * args.source_row
@@ -157,8 +167,8 @@ def _open(call: Value, number: Value) -> _Task:
             memory.store(place(sources, index), source + column * args.source_column)
             memory.store(place(results, index), result + column * args.result_column)
     for table in (sources, results):  # spare rows of the last register block repeat its last
-        last = memory.load(place(table, count - 1))
-        memory.store(place(table, count), last.splat(height()))
+        last = memory.load(place(table, v.maximum(count - 1, 0)))
+        memory.store(place(table, count), last.splat(tall))
     first_block, end_block = ((share + n) * args.block_count // args.filter_tasks for n in (0, 1))
     return _Task(call, entry, count, first_block, end_block, sources, results)
 
@@ -169,12 +179,13 @@ class _RegisterBlock:
     task: _Task
     args: InMemory
     block: Block
-    #: The first of its positions in the task, and its vectors.
+    #: The first of its positions in the task.
     row: Value
+    height: int
     width: int
 
     def _listed(self, table: Value) -> list[Value]:
-        return [memory.load(memory.address(table, I64, self.row, n)) for n in range(height())]
+        return [memory.load(memory.address(table, I64, self.row, n)) for n in range(self.height)]
 
     def _count(self, column: int) -> Value | None:
         """The lanes of a vector, if it may not be whole."""
@@ -199,11 +210,19 @@ class _RegisterBlock:
         )
         return loaded
 
-    def sums(self) -> list[list[Value]]:
+    def compute(self) -> None:
+        y, dtype = arrays_of(self.task.call)[3], self.key.dtypes[0]
+        for position in self._listed(self.task.results):  # to have its lines by the time it is written
+            start = self._at_filter(y, dtype, position * self.args.pitch0)
+            for column in range(self.width):
+                memory.prefetch(memory.advanced(start, column * lanes()), writing=True)
+        self._finish(self._sums())
+
+    def _sums(self) -> list[list[Value]]:
         args, region = self.args, _read(Region, self.task.region)
         x, packed, bias = arrays_of(self.task.call, 3)
         start, first = self._bias(bias), memory.address(packed, I8, self.block.weights)
-        totals = [[Variable(each) for each in start] for _ in range(height())]
+        totals = [[Variable(each) for each in start] for _ in range(self.height)]
         rows = [
             memory.address(x, I8, self.block.source, n) for n in self._listed(self.task.sources)
         ]
@@ -224,13 +243,12 @@ class _RegisterBlock:
 
         Gives where it starts, and its step for each term.
         """
-        shares, panels = (
-            (self.task.positions + (height() - 1)) // height(),
-            self.args.panel * self.width,
-        )
-        step = v.constant(self.width * target().vector_bytes, I32) // shares.to(I32)
-        start = self.args.panel // target().vector_bytes * step.to(I64) * (self.row // height())
-        return Variable(memory.address(first, I8, panels, start)), v.minimum(step, 64).to(I64)
+        (tall, _), vector_bytes = heights(), target().vector_bytes
+        shares = (self.task.positions + (tall - 1)) // tall
+        step = (v.constant(self.width * vector_bytes, I32) // shares.to(I32)).to(I64)
+        step = v.minimum(step, _CACHE_LINE)
+        start = self.args.panel // vector_bytes * step * (self.row // tall)
+        return Variable(memory.address(first, I8, self.args.panel * self.width, start)), step
 
     def _dense(
         self,
@@ -276,7 +294,7 @@ class _RegisterBlock:
         with counting(0, group, unroll=False) as term:
             multiply(term)
 
-    def finish(self, sums: list[list[Value]]) -> None:
+    def _finish(self, sums: list[list[Value]]) -> None:
         key, call = self.key, self.task.call
         arrays = arrays_of(call)[3 : 3 + len(key.dtypes)]
         pitches = [getattr(self.args, f"pitch{n}") for n in range(len(arrays))]
@@ -304,10 +322,15 @@ def _multiply_block(key: KernelKey, task: _Task, number: Value) -> None:
     args = InMemory.of(Arguments, task.call)
     block = _read(Block, _entry(task.call, args.blocks, Block, number))
     vectors = (block.filters + (lanes() - 1)) // lanes()
-    for width in range(1, WIDTH + 1):
-        with when(vectors == width), counting(0, task.positions, height()) as row:
-            registers = _RegisterBlock(key, task, args, block, row, width)
-            registers.finish(registers.sums())
+    tall, short = heights()
+    end = task.positions - short  # a register block that starts before this must be tall
+    for width in (1,) if key.narrow else range(2, WIDTH + 1):
+        with when(vectors == width):
+            with counting(0, end, tall) as row:
+                _RegisterBlock(key, task, args, block, row, tall, width).compute()
+            row = v.round_up(v.maximum(end, 0), tall)
+            with when(row < task.positions):
+                _RegisterBlock(key, task, args, block, row, short, width).compute()
 
 
 def multiplier(key: KernelKey) -> Kernel:

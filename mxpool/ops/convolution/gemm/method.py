@@ -1,4 +1,4 @@
-"""Which convolutions run as an implicit matrix product, and how their work is cut up."""
+"""Which convolutions run as an implicit matrix product, and the kernel's arguments."""
 
 from __future__ import annotations
 
@@ -18,23 +18,18 @@ from mxpool.core.routine import NOTHING, Array, Routine
 from mxpool.jit import team
 from mxpool.jit.compiler import native
 from mxpool.jit.isa import lanes, target
-from mxpool.jit.vector import round_up
 from mxpool.ops.elementwise import formula as f
 from mxpool.ops.elementwise.kernels import without_numbers
 
 from ..direct import Direct, Forward
 from ..params import ConvolutionParams
 from ..tail import Map, Tail
-from . import kernel, regions
-from .kernel import WIDTH, Arguments, Block, KernelKey, Region, height
+from . import kernel, regions, tasks
+from .kernel import WIDTH, Arguments, Block, KernelKey, Region
 
 _FLOAT32 = DTYPES["float32"]
 #: A wide window has many small regions, which would leave most of each register block empty.
 _MOST_REGIONS = 100
-#: The bytes of data that a task should read and write, so that they stay in the L1 cache.
-_TASK_BYTES = 32 << 10
-#: Weights beyond this many bytes do not stay in the L2 cache, so each must serve this many blocks.
-_CACHED_WEIGHTS, _LEAST_BLOCKS = 256 << 10, 8
 
 
 @lru_cache(maxsize=1024)
@@ -91,9 +86,14 @@ class Product:
         return self.source[-1] // self.groups // (1 + self.has_pairs)
 
     @cached_property
+    def tap_bytes(self) -> int:
+        """Of a panel."""
+        return self.terms * target().vector_bytes
+
+    @cached_property
     def panel(self) -> int:
         """In bytes."""
-        return self.windows[0][0] * self.windows[1][0] * self.terms * target().vector_bytes
+        return self.windows[0][0] * self.windows[1][0] * self.tap_bytes
 
     @cached_property
     def blocks(self) -> np.ndarray:
@@ -127,81 +127,54 @@ class Product:
             routine, (tensor(dims, dtype, strides), weight), (blocked, packed), scales, dims[:2]
         )
 
-    def _task_positions(self, tasks: int) -> tuple[int, bool]:
-        """The most of a task, and whether the threads should each take some of the filters."""
-        positions, weights = math.prod(self.result[:-1]), self.packed_bytes
-        by_filter = weights > math.prod(self.source) * self.dtype.itemsize
-        if by_filter:
-            most = ceil_div(positions, ceil_div(tasks, len(self.blocks)))
-        else:
-            row_bytes = (self.source[-1] + self.result[-1]) * self.dtype.itemsize
-            most = min(ceil_div(positions, tasks), _TASK_BYTES // row_bytes)
-        least = _LEAST_BLOCKS if weights > _CACHED_WEIGHTS else _LEAST_BLOCKS // 2
-        return min(
-            round_up(max(most, least * height()), height()), kernel.TASK_POSITIONS
-        ), by_filter
-
-    def _regions(self, most: int, pitch: int) -> tuple[list[Region], list[int]]:
-        """The regions, and the one that each task's positions are in. `pitch` is in bytes."""
-        found: list[Region] = []
-        owners: list[int] = []
-        (rows, columns), tap_bytes = self.axes, self.terms * target().vector_bytes
+    def _regions(self, pitch: int) -> list[Region]:
+        """`pitch` is the source's, in bytes."""
+        (rows, columns), found = self.axes, []
         adjacent = not self.lane_group and columns.tap_step == 1
         adjacent &= columns.dilation * pitch == 4 * self.terms
         for down, across in itertools.product(rows.stretches, columns.stretches):
-            positions = self.result[0] * down.outputs * across.outputs
-            size = round_up(ceil_div(positions, ceil_div(positions, most)), height())
             region = Region(
-                *(len(owners), size, positions, down.outputs, across.outputs),
+                *(down.outputs, across.outputs),
                 (down.source * self.source[2] + across.source) * pitch,
                 down.output * self.result[2] + across.output,
-                (down.tap * self.windows[1][0] + across.tap) * tap_bytes,
+                (down.tap * self.windows[1][0] + across.tap) * self.tap_bytes,
                 down.taps,
                 *((1, across.taps * self.terms) if adjacent else (across.taps, self.terms)),
             )
-            owners += [len(found)] * ceil_div(positions, size)
             found.append(region)
-        return found, owners
+        return found
+
+    def _steps(self, pitch: int) -> list[int]:
+        """The `Arguments` from `source_image` to `panel`."""
+        (rows, columns), line = self.axes, self.source[2] * pitch
+        return [
+            *(self.source[1] * line, rows.source_step * line, columns.source_step * pitch),
+            *(math.prod(self.result[1:3]), rows.output_step * self.result[2], columns.output_step),
+            *(rows.dilation * line, columns.dilation * pitch),
+            *(rows.tap_step * self.windows[1][0] * self.tap_bytes, columns.tap_step * self.tap_bytes),
+            self.panel,
+        ]
 
     def run(self, routine: Routine, bias: DType | None, tail: Tail, x: Map, *arrays: Array) -> None:
         """`arrays` are the packed weights and the bias."""
         tail = tail.as_formula(self.dtype)
-        maps = (tail.y, *tail.operands)
-        (rows, columns), (_, height_, width, channels) = self.axes, self.source
-        pitch = (x.pitch or channels) * self.dtype.itemsize
-        density = math.prod(axis.output_step for axis in self.axes)
-        products = self.packed_bytes / target().vector_bytes * math.prod(self.result[:-1]) / density
+        maps, pitch = (tail.y, *tail.operands), (x.pitch or self.source[-1]) * self.dtype.itemsize
         traffic = (math.prod(self.source) + math.prod(self.result)) * self.dtype.itemsize
-        microseconds = products / team.VECTOR_OPS_PER_US + traffic / team.BYTES_PER_US
-        wanted = team.tasks_for(microseconds)
-        most, by_filter = self._task_positions(wanted)
-        found, owners = self._regions(most, pitch)
-        shares = min(wanted if by_filter else ceil_div(wanted, len(owners)), len(self.blocks))
-        tap_bytes = self.terms * target().vector_bytes
+        cut = tasks.cut(self.axes, self.result, len(self.blocks), self.packed_bytes, traffic)
         args = Arguments(
-            *((1, len(owners)) if by_filter else (shares, 1)),
-            *(len(owners), shares, len(self.blocks)),
-            *(
-                height_ * width * pitch,
-                rows.source_step * width * pitch,
-                columns.source_step * pitch,
-            ),
-            *(math.prod(self.result[1:3]), rows.output_step * self.result[2], columns.output_step),
-            *(rows.dilation * width * pitch, columns.dilation * pitch),
-            *(rows.tap_step * self.windows[1][0] * tap_bytes, columns.tap_step * tap_bytes),
-            self.panel,
+            *((1, len(cut.runs)) if cut.by_filter else (cut.shares, 1)),
+            *(len(cut.runs), cut.shares, len(self.blocks), *self._steps(pitch)),
             *[*(each.pitch or self.result[-1] for each in maps), 0, 0, 0][:4],
         )._replace(reals=f.numbers(tail.formula))
-        tables = {"owners": np.array(owners), "regions": np.array(found), "blocks": self.blocks}
-        launch = team.launch(
-            self._kernel(bias, tail), len(owners) * shares, microseconds, args, **tables
-        )
+        tables = {"runs": cut.runs, "regions": np.array(self._regions(pitch)), "blocks": self.blocks}
+        count = len(cut.runs) * cut.shares
+        launch = team.launch(self._kernel(bias, tail), count, cut.microseconds, args, **tables)
         routine.run(launch, x.array, *arrays, *(each.array for each in maps))
 
     def _kernel(self, bias: DType | None, tail: Tail) -> int:
         filters = self.result[-1] // (1 if self.lane_group else self.groups)
         key = KernelKey(
-            *(self.dtype, bias or _FLOAT32, self.lane_group),
+            *(self.dtype, bias or _FLOAT32, self.lane_group, filters <= lanes()),
             target().name == "AVX-512" or filters % lanes() > 0,  # whose masks cost nothing
             without_numbers(tail.formula),
             tuple(each.dtype for each in (tail.y, *tail.operands)),
