@@ -62,9 +62,10 @@ class Plan(ABC):
     #: The arrays that its INFER routine can take as some channels of a wider array. That is then in
     #: `Routine.pitches`.
     sliceable: Collection[str] = ()
-    #: The inputs that it copies into some channels of its output, each with the first of those. One
-    #: that has a pitch is there already.
+    #: The inputs that it copies into some channels of its output, each with the first of those.
     contained: Mapping[str, int] = {}
+    #: Likewise the outputs that it copies out of its input, with None for the whole of that.
+    views: Mapping[str, int | None] = {}
     #: The inputs that hold a part for each sample, if in INFER a sample's results depend on its own
     #: parts alone. Samples lie along the first axis of these and of the outputs.
     batched: Collection[str] = ()
@@ -73,8 +74,9 @@ class Plan(ABC):
     def forward(self, routine: Routine) -> None:
         """INFER, RECORD, TRAIN or TANGENT, as `routine.pass_` says."""
 
-    @abstractmethod
-    def backward(self, routine: Routine) -> None: ...
+    def backward(self, routine: Routine) -> None:
+        """Needed if it `has_gradient`."""
+        raise NotImplementedError
 
 
 class Operator(ABC, Generic[P]):

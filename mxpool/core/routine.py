@@ -142,6 +142,8 @@ class Routine:
         self._owned: set[tuple[int, int]] = set()
         #: For each array that is some channels of a wider one: the channels of that.
         self.pitches: Mapping[str, int] = {}
+        #: Those of `Plan.contained` and `Plan.views` that need no copy, being there already.
+        self.in_place: tuple[str, ...] = ()
 
     def __getitem__(self, name: str) -> Array:
         """The input or output of this name, or NOTHING if the pass has none."""

@@ -74,8 +74,22 @@ def _slices(node: Node, inputs: list[Ref], types: Types) -> list[Ref] | None:
     return [_merged_with_next(f"{node.name}_part{n}", cut, last) for n, cut in enumerate(cuts)]
 
 
+def _upsampling(node: Node, inputs: list[Ref], types: Types) -> Node | None:
+    """For a `repeat` of the rows and one of the columns, which stock does element by element."""
+    source, data = inputs[0].node, types[node.inputs[0]]
+    if source.op != node.op or (data.rank, data.dtype) != (4, "float32") or data.size < _LEAST_SIZE:
+        return None
+    axes = {each.get("axis", parsing.integer, 0) % 4 for each in (source, node)}
+    scale, other = (each.get("repeats", parsing.integer, 0) for each in (source, node))
+    if axes != {1, 2} or scale != other or scale < 1:
+        return None
+    attributes = {"scale": scale, "sample_type": "nearest", "num_args": 1, "layout": "NHWC"}
+    return apply("UpSampling", node.name, *source.inputs, **attributes).node
+
+
 _SUBSTITUTIONS: dict[str, Substitution] = {
     "Convolution": _padding_convolution,
+    "repeat": _upsampling,
     "sum": _pooling,
     "mean": _pooling,
     "SliceChannel": _slices,
@@ -94,6 +108,8 @@ def substitute(graph: Graph, context: Context) -> Graph:
 
     def rebuild(node: Node, inputs: list[Ref]) -> Node | list[Ref] | None:
         substitution = _SUBSTITUTIONS.get(node.op)
+        if substitution is _slices and context.forward_passes:
+            return None  # a subgraph splits without copying
         return substitution(node, inputs, types) if substitution else None
 
     return graph.rebuilt(rebuild)

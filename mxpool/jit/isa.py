@@ -26,6 +26,11 @@ class Isa:
     #: Whether bfloat16 multiplies in hardware.
     has_bfloat16: bool = False
 
+    @property
+    def has_free_masks(self) -> bool:
+        """Whether a partial vector is loaded and stored as quickly as a whole one."""
+        return self.name == "AVX-512"
+
 
 @cache
 def target() -> Isa:

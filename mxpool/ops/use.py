@@ -101,15 +101,16 @@ class Use:
         format_: int = 0,
         may_add: bool = False,
         pitches: Mapping[str, int] | None = None,
+        in_place: tuple[str, ...] = (),
     ) -> Routine:
         """With `may_add`, a gradient's routine honours ``grad_req='add'``.
 
-        `pitches` are for some of `Plan.sliceable`.
+        `pitches` and `in_place` are as a `Routine` has them.
         """
         node = self.signature
         if not pass_.is_backward and pass_ is not Pass.TANGENT:
             routine = Routine(node.inputs, node.outputs + node.hidden, pass_, format_)
-            routine.pitches = pitches or {}
+            routine.pitches, routine.in_place = pitches or {}, in_place
             if not self._is_empty:
                 self.plan.forward(routine)
             return routine

@@ -30,7 +30,7 @@ class ConcatPlan(Plan):
     def forward(self, routine: Routine) -> None:
         pitch = routine.pitches.get("output", 0) * self._itemsize or self._row_bytes
         for name, size, start in self._parts:
-            if name not in routine.pitches:
+            if name not in routine.in_place:
                 launch = copy_rows(self._rows, size, size, pitch)
                 routine.run(launch, routine[name], routine["output"].plus(start))
 

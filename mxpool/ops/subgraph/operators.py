@@ -11,6 +11,7 @@ from mxpool.core.operator import Operator, Plan, Shapes, Signature
 from mxpool.core.parameters import Parameters, parameter
 
 from .body import Body
+from .views import VIEWS
 
 NAME = "_contrib_FusedSubgraph"
 
@@ -28,8 +29,8 @@ class FusedSubgraph(Operator[SubgraphParams]):
     keeps_rank = False
 
     def __init__(self, operators: Mapping[str, Operator[Any]]) -> None:
-        """`operators` are those that it may hold, by name."""
-        self._read = lru_cache(maxsize=1024)(lambda text: Body.of(text, operators))
+        """`operators` are those that it may hold, by name, besides the views."""
+        self._read = lru_cache(maxsize=1024)(lambda text: Body.of(text, {**operators, **VIEWS}))
 
     def _body(self, params: SubgraphParams) -> tuple[Body, dict[str, int]]:
         """And the tensor that each of this node's arrays is."""

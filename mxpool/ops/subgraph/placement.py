@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,31 +13,47 @@ from .body import Member
 
 
 class Slice(NamedTuple):
-    """Some channels of another tensor."""
+    """Some channels of another tensor, or with a pitch of 0 all of it."""
 
     whole: int
     channel: int  # the first
     pitch: int
+    #: The member that then has no need to copy it.
+    spares: Member
 
 
 def slices(
     members: Sequence[Member], uses: Sequence[Use], outer: Collection[int]
 ) -> dict[int, Slice]:
-    """The tensors that can lie inside a concatenation from the start, so that nothing copies them.
+    """The tensors that can lie inside the concatenation that they join, or the one they are cut from.
 
     `outer` are those that have a place already.
     """
-    refusals: dict[int, int] = defaultdict(int)
-    for member, use in zip(members, uses, strict=True):
-        for name, tensor in member.tensors.items():
-            refusals[tensor] += name not in use.plan.sliceable
+    pairs, refusals = list(zip(members, uses, strict=True)), Counter[int]()
+    for member, use in pairs:
+        refusals.update(t for name, t in member.tensors.items() if name not in use.plan.sliceable)
     found: dict[int, Slice] = {}
-    for member, use in zip(reversed(members), reversed(uses), strict=True):
+
+    def place(tensor: int, whole: int, channel: int, pitch: int, member: Member) -> None:
+        if tensor not in outer and tensor not in found:
+            if around := found.get(whole):
+                whole, channel, pitch = (
+                    around.whole,
+                    around.channel + channel,
+                    around.pitch or pitch,
+                )
+            found[tensor] = Slice(whole, channel, pitch, member)
+
+    for member, use in reversed(pairs):
         for name, channel in use.plan.contained.items():
-            tensor, result = member.tensors[name], member.outputs[0]
-            if refusals[tensor] == 1 and tensor not in outer:  # the concatenation's own
-                whole = found.get(result) or Slice(result, 0, use.shapes["output"][-1])
-                found[tensor] = whole._replace(channel=whole.channel + channel)
+            if refusals[tensor := member.tensors[name]] == 1:  # which is the concatenation's own
+                place(tensor, member.outputs[0], channel, use.shapes["output"][-1], member)
+    for member, use in pairs:
+        for name, first in use.plan.views.items():
+            if first is None:
+                place(member.tensors[name], member.inputs[0], 0, 0, member)
+            elif not refusals[member.tensors[name]]:
+                place(member.tensors[name], member.inputs[0], first, use.shapes["data"][-1], member)
     return found
 
 

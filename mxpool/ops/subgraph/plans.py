@@ -56,9 +56,6 @@ class SubgraphPlan(Plan):
         self._uses: dict[tuple[Any, ...], Use] = {}
         self._routines: dict[tuple[Any, ...], Routine] = {}
 
-    def backward(self, routine: Routine) -> None:
-        raise NotImplementedError
-
     def forward(self, routine: Routine) -> None:
         body = self._body
         inputs, (batched, sections) = range(body.inputs), self._sections(routine.pass_)
@@ -144,9 +141,11 @@ class SubgraphPlan(Plan):
         sizes: dict[Hashable, int] = {}
         parts = []
         for member, use in zip(members, uses, strict=True):
-            pitches = {name: slices[t].pitch for name, t in member.tensors.items() if t in slices}
+            mine = {name: slices[t] for name, t in member.tensors.items() if t in slices}
+            pitches = {name: each.pitch for name, each in mine.items() if each.pitch}
+            in_place = tuple(name for name, each in mine.items() if each.spares is member)
             with member.blamed():
-                own = self._routine(use, routine.pass_, pitches)
+                own = self._routine(use, routine.pass_, pitches, in_place)
             hidden = dict(_hidden(member, use, own))
             sizes |= hidden | {tensor: self._nbytes(tensor, shapes) for tensor in member.outputs}
             parts.append(_Part(own, member.inputs, (*member.outputs, *hidden)))
@@ -154,11 +153,13 @@ class SubgraphPlan(Plan):
         inside = {t: (each.whole, each.channel * itemsizes[t]) for t, each in slices.items()}
         _add_parts(routine, parts, sizes, outer, inside)
 
-    def _routine(self, use: Use, pass_: Pass, pitches: Mapping[str, int]) -> Routine:
-        if (key := (use, pass_, thread_count(), *pitches.items())) not in self._routines:
+    def _routine(
+        self, use: Use, pass_: Pass, pitches: Mapping[str, int], in_place: tuple[str, ...]
+    ) -> Routine:
+        if (key := (use, pass_, thread_count(), in_place, *pitches.items())) not in self._routines:
             serving = use.serving(pass_, differentiated=False)
             assert serving is not None
-            self._routines[key] = use.routine(serving, pitches=pitches)
+            self._routines[key] = use.routine(serving, pitches=pitches, in_place=in_place)
         return self._routines[key]
 
 

@@ -56,6 +56,7 @@ def test_any_layer(layer, dtype):
         ((1, 12, 12, 64), 64, (1, 1)),  # whole tiles, one chunk of channels
         ((2, 27, 30, 48), 80, (0, 2)),  # ragged tiles, half a block of filters, several tasks
         ((1, 15, 14, 144), 160, (1, 0)),  # several chunks, and several tasks of the weights
+        ((2, 17, 16, 96), 84, (1, 1)),  # a partial vector of filters
         ((9, 7, 7, 80), 48, (3, 1)),  # more padding than the gradient's windows reach
     ],
 )

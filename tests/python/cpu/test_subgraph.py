@@ -3,7 +3,7 @@
 import mxnet as mx
 import numpy as np
 import pytest
-from models import assert_near, last, operators, values_for
+from models import assert_near, last, noise, operators, values_for
 from mxnet import sym as F
 
 import mxpool
@@ -45,6 +45,19 @@ def through_stock(x):
     return conv(F.broadcast_mul(y, gate))
 
 
+def shuffled(x):
+    for _ in range(2):
+        kept, y = F.split(conv(x), 2)
+        x = F.concat(kept, conv(conv(y, 8, 3), 8))
+        x = x.reshape((0, -4, 2, -1, -2)).swapaxes(1, 2).reshape((0, -3, -2))
+    return x
+
+
+def late_shortcut(x):
+    y = conv(x)
+    return F.Convolution(F.cos(conv(y)), kernel=(1, 1), num_filter=16) + conv(conv(y))
+
+
 def shared_layer(x):
     weight = F.var("weight")
     return conv(F.BatchNorm(conv(F.BatchNorm(conv(x, weight=weight)), weight=weight)))
@@ -59,6 +72,18 @@ GRAPHS = {
     "a gate": (excited, 1),
     "a gate through stock's nodes": (through_stock, 2),
     "side outputs": (lambda x: F.Group([F.cos(y := conv(x)), F.cos(y := conv(y)), conv(y)]), 1),
+    "repeated pixels": (lambda x: conv(conv(x).repeat(2, axis=-1).repeat(2, axis=-2)), 1),
+    "splits and shuffles": (shuffled, 1),
+    "slices": (
+        lambda x: F.Group(
+            [
+                conv(F.slice_axis(y := conv(x), 1, 3, -2)),
+                F.Pooling(F.slice_axis(y, 1, -7, None), kernel=(2, 2)),
+            ]
+        ),
+        1,
+    ),
+    "a shortcut between a layer and its weights": (late_shortcut, 1),
     "a shared weight": (shared_layer, 1),
     "prelu": (lambda x: conv(F.LeakyReLU(conv(x), act_type="prelu")), 1),
     "deconvolution": (
@@ -85,6 +110,7 @@ def test_results(case, backend, monkeypatch):
     converted = mxpool.to_channels_last(original)
     for width, cached in enumerate((1 << 30, 150_000, 1), 20 + 3 * len(backend)):
         monkeypatch.setattr(plans, "_CACHED_BYTES", cached)
+        monkeypatch.setattr(plans, "_DATA_PER_WEIGHT", cached / 1e5)
         values = values_for(original, data=(6, 16, 17, width))
         expected, values["data"] = stock_results(original, values), last(values["data"])
         arrays = {name: mx.nd.array(value) for name, value in values.items()}
@@ -150,3 +176,24 @@ def test_things_that_are_needed_at_once_never_overlap_and_others_share():
         spans = sorted((offsets[each], offsets[each] + sizes[each]) for each in live)
         assert all(a[1] <= b[0] for a, b in zip(spans, [*spans[1:], (total,)], strict=True))
     assert total < sum(sizes.values()) / 5
+
+
+@pytest.mark.parametrize(
+    ("codes", "reverse"),
+    [
+        *(
+            (codes, False)
+            for codes in [(0, -1), (-2,), (0, -3, -2), (0, -4, -1, 2, -2), (4, -1, 0)]
+        ),
+        *((codes, True) for codes in [(-1, 0), (-3, -3), (-2, 2, -1, -4, 0, 0)]),
+    ],
+)
+def test_reshapes_are_stocks(codes, reverse):
+    x, weight = mx.nd.array(noise((4, 6, 2, 3))), mx.nd.ones((8, 1, 1, 3))
+
+    def model(F, x, weight):
+        y = F.Convolution(x, weight, kernel=(1, 1), num_filter=8, no_bias=True, layout="NHWC")
+        return F.flatten(F.expand_dims(F.reshape(y, codes, reverse=reverse), -2) * 2)
+
+    compiled = mx.nd.CachedOp(model(F, F.var("data"), F.var("weight")))
+    assert_near(compiled(x, weight), model(mx.nd, x, weight))

@@ -212,7 +212,9 @@ class _RegisterBlock:
 
     def compute(self) -> None:
         y, dtype = arrays_of(self.task.call)[3], self.key.dtypes[0]
-        for position in self._listed(self.task.results):  # to have its lines by the time it is written
+        for position in self._listed(
+            self.task.results
+        ):  # to have its lines by the time it is written
             start = self._at_filter(y, dtype, position * self.args.pitch0)
             for column in range(self.width):
                 memory.prefetch(memory.advanced(start, column * lanes()), writing=True)

@@ -13,7 +13,7 @@ import numpy as np
 from mxpool.backends.onednn import library as dnnl
 from mxpool.backends.onednn.primitives import reorder, tensor
 from mxpool.core.dtypes import DTYPES, DType
-from mxpool.core.layout import Shape, ceil_div
+from mxpool.core.layout import Shape, ceil_div, strides_of
 from mxpool.core.routine import NOTHING, Array, Routine
 from mxpool.jit import team
 from mxpool.jit.compiler import native
@@ -21,6 +21,7 @@ from mxpool.jit.isa import lanes, target
 from mxpool.ops.elementwise import formula as f
 from mxpool.ops.elementwise.kernels import without_numbers
 
+from .. import depthwise
 from ..direct import Direct, Forward
 from ..params import ConvolutionParams
 from ..tail import Map, Tail
@@ -151,7 +152,10 @@ class Product:
             *(self.source[1] * line, rows.source_step * line, columns.source_step * pitch),
             *(math.prod(self.result[1:3]), rows.output_step * self.result[2], columns.output_step),
             *(rows.dilation * line, columns.dilation * pitch),
-            *(rows.tap_step * self.windows[1][0] * self.tap_bytes, columns.tap_step * self.tap_bytes),
+            *(
+                rows.tap_step * self.windows[1][0] * self.tap_bytes,
+                columns.tap_step * self.tap_bytes,
+            ),
             self.panel,
         ]
 
@@ -166,7 +170,11 @@ class Product:
             *(len(cut.runs), cut.shares, len(self.blocks), *self._steps(pitch)),
             *[*(each.pitch or self.result[-1] for each in maps), 0, 0, 0][:4],
         )._replace(reals=f.numbers(tail.formula))
-        tables = {"runs": cut.runs, "regions": np.array(self._regions(pitch)), "blocks": self.blocks}
+        tables = {
+            "runs": cut.runs,
+            "regions": np.array(self._regions(pitch)),
+            "blocks": self.blocks,
+        }
         count = len(cut.runs) * cut.shares
         launch = team.launch(self._kernel(bias, tail), count, cut.microseconds, args, **tables)
         routine.run(launch, x.array, *arrays, *(each.array for each in maps))
@@ -175,7 +183,7 @@ class Product:
         filters = self.result[-1] // (1 if self.lane_group else self.groups)
         key = KernelKey(
             *(self.dtype, bias or _FLOAT32, self.lane_group, filters <= lanes()),
-            target().name == "AVX-512" or filters % lanes() > 0,  # whose masks cost nothing
+            target().has_free_masks or filters % lanes() > 0,
             without_numbers(tail.formula),
             tuple(each.dtype for each in (tail.y, *tail.operands)),
             tuple(each.per_filter for each in tail.operands),
@@ -234,3 +242,17 @@ class Gemm(Direct):
         packed = routine.allocate(back.packed_bytes)
         back.pack(routine, (dims, strides), self.weight_dtype, weight, NOTHING, packed)
         back.run(routine, None, Tail(Map(dx, self.dtype)), Map(dy, self.dtype), packed, NOTHING)
+
+    def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
+        product = self._product
+        if product.lane_group != 1:
+            return super().weight_gradient(routine, dy, x, d_weight)
+        step = -1 if product.transposed else 1  # a deconvolution reads dy as a convolution reads x
+        shapes = (product.source, product.result)[::step]
+        sums = depthwise.weight_gradient(
+            routine, shapes, product.windows, self.dtype, *(x, dy)[::step]
+        )
+        (channels, _, _, *taps), (channel_step, _, _, *tap_steps) = self.grouped_axes
+        dims = (*taps, channels)
+        stored = tensor(dims, self.weight_dtype, (*tap_steps, channel_step))
+        reorder(routine, (tensor(dims, _FLOAT32, strides_of(dims)), sums), (stored, d_weight))

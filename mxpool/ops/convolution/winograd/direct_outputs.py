@@ -9,7 +9,7 @@ from __future__ import annotations
 from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.control import Variable, counting, either, when
-from mxpool.jit.isa import lanes
+from mxpool.jit.isa import lanes, target
 from mxpool.jit.memory import given
 from mxpool.jit.staging import staged
 from mxpool.jit.vector import F32, I1, I64, Operand, Value
@@ -38,9 +38,18 @@ def worklist_words(tiles: int) -> int:
     return tiles * (1 + WINDOWS)
 
 
+def _lanes_at(frame: Frame, filter_: Value) -> Value | None:
+    """The filters from this one on, where masks are free, so that a vector may be partial."""
+    return frame.args.filters - filter_ if target().has_free_masks else None
+
+
 def bias_of(frame: Frame, filter_: Value) -> Value:
     bias, zero = frame.arrays[2], v.constant(0, F32, lanes())
-    return either(given(bias), lambda: load(bias, filter_), lambda: zero)
+    return either(
+        given(bias),
+        lambda: memory.load_lanes(at(bias, filter_), lanes(), _lanes_at(frame, filter_)),
+        lambda: zero,
+    )
 
 
 def write(frame: Frame, place: Place, filter_: Value, biased: Value) -> None:
@@ -50,9 +59,14 @@ def write(frame: Frame, place: Place, filter_: Value, biased: Value) -> None:
     added, offset = (
         position * pitch + filter_ for pitch in (args.residual_pitch, args.result_pitch)
     )
-    total = either(given(residual), lambda: biased + load(residual, added), lambda: biased)
+    count = _lanes_at(frame, filter_)
+    total = either(
+        given(residual),
+        lambda: biased + memory.load_lanes(at(residual, added), lanes(), count),
+        lambda: biased,
+    )
     memory.prefetch(at(y, offset, args.result_pitch * OUTPUTS))  # for the next tile
-    memory.store(at(y, offset), activated(total, *args.reals))
+    memory.store_lanes(at(y, offset), activated(total, *args.reals), count)
 
 
 def output_of(frame: Frame, tile: Value, window: Value) -> Place:

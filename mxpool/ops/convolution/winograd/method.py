@@ -15,7 +15,7 @@ from mxpool.core.layout import Shape, ceil_div
 from mxpool.core.routine import NOTHING, Array, Routine
 from mxpool.jit import team
 from mxpool.jit.compiler import native
-from mxpool.jit.isa import lanes
+from mxpool.jit.isa import lanes, target
 from mxpool.jit.sweep import Matrix
 from mxpool.jit.threads import thread_count, thread_number_address
 from mxpool.jit.vector import round_up
@@ -74,7 +74,15 @@ class TiledConvolution(NamedTuple):
         data = _DATA_COST * self.tiles * (channels + filters)
         return ((products + weights) * channels * filters + data) / lanes()
 
+    @property
+    def has_whole_vectors(self) -> bool:
+        return self.source[-1] % lanes() == self.result[-1] % lanes() == 0
+
     def pays(self) -> bool:
+        if not (
+            self.has_whole_vectors or (self.source[-1] % lanes() == 0 and target().has_free_masks)
+        ):
+            return False
         direct = math.prod(self.result) * self.source[-1] * TAPS**2 / lanes()
         return self.operations(_TASK_TILES) < _MARGIN * direct
 
@@ -163,12 +171,8 @@ class TiledConvolution(NamedTuple):
 
 
 def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
-    return params.has_winograd_window and dtype.name == "float32" and _fills_vectors(params, data)
-
-
-def _fills_vectors(params: ConvolutionParams, data: Shape) -> bool:
-    step = lanes() * params.num_group
-    return params.num_group <= _MOST_GROUPS and data[-1] % step == params.num_filter % step == 0
+    few = params.num_group <= _MOST_GROUPS
+    return params.has_winograd_window and few and dtype.name == "float32"
 
 
 class Winograd(Gemm):
@@ -236,7 +240,7 @@ class Winograd(Gemm):
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
         plain = self.params.num_group == self._to_output.dilation == 1
-        if not (plain and self._to_output.pays()):
+        if not (plain and self._to_output.has_whole_vectors and self._to_output.pays()):
             return super().weight_gradient(routine, dy, x, d_weight)
         stored, blocked = self._formats(back=False)
         packed = self._to_output.correlate(routine, x, dy)
