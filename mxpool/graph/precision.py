@@ -1,6 +1,6 @@
 """The pass that runs a fused graph's convolutions in bfloat16, where that has been asked for.
 
-Variables and outputs stay float32, and so does every node of stock's. A feature map is bfloat16 if
+Variables and outputs stay float32, and so does all of stock's arithmetic. A feature map is bfloat16 if
 it is on its way from one such convolution to another. Sums are float32 inside every kernel.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from mxpool.core.parameters import visible
 from mxpool.ops.elementwise.operators import Fork, FusedElementwise
+from mxpool.ops.subgraph.views import VIEWS
 
 from .context import Context, Types
 from .ir import Graph, Node, Ref, apply
@@ -76,8 +77,10 @@ def _gains(node: Node, types: Types) -> bool:
     return data.dtype == FULL and channels >= _LEAST_CHANNELS and pairs
 
 
-def _feature_maps(node: Node, types: Types) -> list[int]:
+def _feature_maps(node: Node, types: Types, views: bool) -> list[int]:
     """The slots of the inputs that have the dtype of the result, if it can be bfloat16."""
+    if views and node.op in VIEWS and node.inputs:
+        return [0] * (types[node.inputs[0]].dtype == FULL)
     operator, result = node.operator, types[Ref(node)]
     if not operator or result.dtype != FULL or not operator.has_kernels(LOW, on_gpu=False):
         return []
@@ -91,19 +94,22 @@ def _feature_maps(node: Node, types: Types) -> list[int]:
     )
 
 
-def _takers(graph: Graph, types: Types, convolutions: set[Node]) -> dict[Node, list[int]]:
+def _takers(
+    graph: Graph, types: Types, convolutions: set[Node], views: bool
+) -> dict[Node, list[int]]:
     """The nodes that would take bfloat16, each with its slots for it.
 
-    They are the convolutions, and the other nodes that only takers read.
+    They are the convolutions, and the other nodes that a taker reads, but for the graph's outputs.
+    Those may be `views`, such as reshapes, where there is no gradient.
     """
     takers: dict[Node, list[int]] = {}
-    in_full = {ref.node for ref in graph.heads}
+    wanted, heads = set[Node](), {ref.node for ref in graph.heads}
     for node in reversed(graph.nodes):
-        if node in convolutions or (node not in in_full and not _is_convolution(node)):
-            takers[node] = _feature_maps(node, types)
-        slots = takers.get(node, ())
-        in_full |= {ref.node for slot, ref in enumerate(node.inputs) if slot not in slots}
-    return {node: slots for node, slots in takers.items() if slots}
+        follows = node in wanted and node not in heads and not _is_convolution(node)
+        if (follows or node in convolutions) and (slots := _feature_maps(node, types, views)):
+            takers[node] = slots
+            wanted |= {node.inputs[slot].node for slot in slots}
+    return takers
 
 
 def lower_precision(graph: Graph, context: Context) -> Graph:
@@ -119,7 +125,7 @@ def lower_precision(graph: Graph, context: Context) -> Graph:
     context.notes.append(
         f"in bfloat16: {len(convolutions)}, in float32: {len(candidates) - len(convolutions)}"
     )
-    takers, low = _takers(graph, types, convolutions), set[Node]()
+    takers, low = _takers(graph, types, convolutions, bool(context.forward_passes)), set[Node]()
     casts: dict[tuple[Ref, str], Ref] = {}
 
     def dtype_of(ref: Ref) -> str:
@@ -138,7 +144,8 @@ def lower_precision(graph: Graph, context: Context) -> Graph:
         if node.op == FusedElementwise.name and (is_fed or slots):  # which takes any dtypes
             low.update([node] * bool(slots))
             return node.replace(inputs, dtypes=" ".join(map(dtype_of, (*node.inputs, Ref(node)))))
-        if node in convolutions or (slots and is_fed):
+        follows = is_fed or any(_is_convolution(ref.node) for ref in node.inputs)
+        if node in convolutions or (slots and follows):
             low.add(node)
         elif not is_fed:
             return None

@@ -25,7 +25,7 @@ class Slice(NamedTuple):
 def slices(
     members: Sequence[Member], uses: Sequence[Use], outer: Collection[int]
 ) -> dict[int, Slice]:
-    """The tensors that can lie inside the concatenation that they join, or the one they are cut from.
+    """The tensors that can lie inside a concatenation of them, or inside what they are cut from.
 
     `outer` are those that have a place already.
     """

@@ -38,7 +38,7 @@ class Cut(NamedTuple):
 
 
 def cut(axes: Sequence[Axis], result: Shape, blocks: int, weights: int, traffic: int) -> Cut:
-    """`weights` and `traffic` are the bytes of the packed weights, and of the data and the result."""
+    """`weights` and `traffic` are the bytes of the packed weights, and of both feature maps."""
     positions, (tall, _) = math.prod(result[:-1]), heights()
     phases = math.prod(axis.output_step for axis in axes)
     products = weights / target().vector_bytes * positions / phases

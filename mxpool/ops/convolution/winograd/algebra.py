@@ -12,7 +12,7 @@ from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.control import Variable, counting, either
 from mxpool.jit.isa import lanes, target
-from mxpool.jit.vector import F32, I8, Operand, Value
+from mxpool.jit.vector import F32, Operand, Value
 
 TAPS, OUTPUTS = 3, 4
 SIDE = OUTPUTS + TAPS - 1
@@ -97,21 +97,21 @@ def multiply(
     result: Callable[[int], Value],
     extent: tuple[int, AbstractContextManager[Term]],
     fresh: Value | None = None,
-    ahead: Callable[[Term], Value] | None = None,
+    ahead: Callable[[Term], Sequence[Value]] = lambda _: (),
 ) -> None:
     """``result += left @ right``, or ``=`` if `fresh`, in one register block.
 
     `extent` is its rows and the loop over the inner dimension; it has `block` columns. `left` gives
     the address of an element, `right` that of a vector, and `result` that of a row, which may
-    repeat. `ahead` gives an address to prefetch with each term.
+    repeat. `ahead` gives addresses to prefetch with each term.
     """
     (rows, terms), columns = extent, range(0, block(), lanes())
     zero, width = v.constant(0, F32, lanes()), len(columns)
     totals = [Variable(zero) for _ in range(rows * width)]
     with terms as term:
         line = [load(right(term, column)) for column in columns]
-        if ahead:
-            memory.prefetch(memory.address(ahead(term), I8))
+        for place in ahead(term):
+            memory.prefetch(place)
         for row in range(rows):
             factor = memory.load(left(row, term))
             for column, total in enumerate(totals[row * width : (row + 1) * width]):

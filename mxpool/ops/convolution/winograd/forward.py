@@ -73,7 +73,8 @@ def _multiply_chunk(frame: Frame, filter_: Value, channel: Value, tiles: Value) 
                 memory.store(at(weights, column * weight_plane, index), value)
         with counting(0, SIDE) as j:
             matrix = i * SIDE + j
-            # Each of the 36 products fetches a quarter of one tap of the next chunk.
+            # Each of the 36 products fetches a quarter of one tap of the next chunk, and the next
+            # product's inputs.
             next_ = at(following, matrix // 4 * tap_step, matrix % 4 * (weight_plane // 4))
 
             def register_block(slot: Value, height: int) -> None:
@@ -85,7 +86,10 @@ def _multiply_chunk(frame: Frame, filter_: Value, channel: Value, tiles: Value) 
                     lambda row: at(products, slot * block(), row * block()),
                     (height, counting(0, count)),
                     channel == 0,
-                    lambda term: at(next_, term * (block() // 4)),
+                    lambda term: (
+                        at(next_, term * (block() // 4)),
+                        at(left, args.input_plane, term * height),
+                    ),
                 )
 
             in_register_blocks(tiles, register_block)

@@ -31,11 +31,11 @@ from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, block, heights
 from .tiles import CHUNK, SPACING, Arguments
 
 #: The vector operations that transform one vector of weights, and one of a tile's data.
-_WEIGHT_COST, _DATA_COST = 400, 400
+_WEIGHT_COST, _DATA_COST = 300, 400
 #: The most tiles in a forward task, and the most channels or filters in a task of weights.
 _TASK_TILES, _TASK_SIDE = 96, 128
-#: These kernels are further from the peak than oneDNN's, so they must save this much to be chosen.
-_MARGIN = 0.8
+#: These kernels are further from the peak than the direct ones, so they must save this much.
+_MARGIN = 0.9
 #: Each group is a step of its own.
 _MOST_GROUPS = 4
 
