@@ -100,6 +100,7 @@ soak() {
     python tests/python/common/damage.py 100000 "${SEED:-1}"
     MXNET_SUBGRAPH_VERBOSE=0 python tests/python/common/routes.py 0 5000
     MXNET_SUBGRAPH_VERBOSE=0 python tests/python/common/routes.py 5000 7000 accelerate
+    MXNET_SUBGRAPH_VERBOSE=0 python tests/python/common/routes.py 7000 7300 bfloat16
 }
 
 # The operator's tests, on a bridge that is built with AddressSanitizer.

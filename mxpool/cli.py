@@ -37,9 +37,10 @@ def _run(arguments: argparse.Namespace) -> None:
         sys.exit(f"mxpool: there is no script at {script}")
     from .acceleration import accelerate, acceleration_report
 
-    if arguments.report and not arguments.accelerate:
-        sys.exit("mxpool: --report needs --accelerate")
-    accelerate(arguments.accelerate)
+    for option in ("report", "dtype"):
+        if getattr(arguments, option) and not arguments.accelerate:
+            sys.exit(f"mxpool: --{option} needs --accelerate")
+    accelerate(arguments.accelerate, dtype=arguments.dtype or "float32")
     sys.argv = [arguments.script, *arguments.arguments]
     sys.path[0] = str(script.resolve().parent)  # as `python script.py` has it
     try:
@@ -62,9 +63,15 @@ def _warm(arguments: argparse.Namespace) -> None:
     from .warm import warm
 
     try:
-        print(warm(arguments.models, arguments.shapes, not arguments.inference))
+        print(warm(arguments.models, arguments.shapes, not arguments.inference, arguments.dtype))
     except (GraphError, OSError) as error:
         sys.exit(f"mxpool: {error}")
+
+
+def _add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), help="what convolutions compute in"
+    )
 
 
 def _add_warm(warm: argparse.ArgumentParser) -> None:
@@ -73,6 +80,7 @@ def _add_warm(warm: argparse.ArgumentParser) -> None:
     shapes = "of the first input, as 1,3,224,224; may be repeated (default: a range of RGB images)"
     warm.add_argument("--shape", dest="shapes", type=_shape, action="append", help=shapes)
     warm.add_argument("--inference", action="store_true", help="leave out the kernels of training")
+    _add_dtype(warm)
     warm.set_defaults(do=_warm)
 
 
@@ -151,6 +159,7 @@ def main() -> None:
         "--accelerate", action="store_true", help="run its graphs channels-last inside"
     )
     run.add_argument("--report", action="store_true", help="then print what became of each graph")
+    _add_dtype(run)
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER)
     run.set_defaults(do=_run)

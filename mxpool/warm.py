@@ -45,9 +45,9 @@ def _plan(symbol: Any, shape: Shape, train: bool) -> None:
     symbol.simple_bind(mx.cpu(), "write" if train else "null", **{data: shape})
 
 
-def warm(models: Sequence[str], shapes: Sequence[Shape], train: bool) -> str:
+def warm(models: Sequence[str], shapes: Sequence[Shape], train: bool, dtype: str | None) -> str:
     """Says what the cache now holds. With `shapes`, each must fit each model's first input."""
-    accelerate()
+    accelerate(dtype=dtype or "float32")
     os.environ["MXNET_SUBGRAPH_VERBOSE"] = "0"  # or each graph would write over the progress bar
     symbols = {model: _symbol(model) for model in models or USUAL}
     usual = [shape for n, side in _SIZES for shape in ((n, 3, side, side), (n, side, side, 3))]

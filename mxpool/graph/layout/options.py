@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,9 +26,10 @@ COMPUTES_IN = "__computes_in__"
 
 def compute_dtype(given: Any) -> str:
     """The name of a `dtype` option."""
-    if (name := dtype_name(given)) not in FLOAT_DTYPES:
-        raise GraphError(f"dtype is {given!r}, but must be {' or '.join(FLOAT_DTYPES)}")
-    return name
+    with suppress(TypeError):  # which NumPy raises for what is no dtype
+        if (name := dtype_name(given)) in FLOAT_DTYPES:
+            return name
+    raise GraphError(f"dtype is {given!r}, but must be {' or '.join(FLOAT_DTYPES)}")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Runs a random model channels-last by every route, against its history in float64.
 
 As a script it takes the first seed and the one to stop before, and prints those that disagree.
-With a third argument, ``accelerate``, it runs the original models under that switch.
+A third argument is one of `WAYS`, such as ``accelerate``.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from processes import start
 from random_graphs import MODES, draw_model, run_pass, write
 
 import mxpool
-from mxpool.graph import estimates
+from mxpool.graph import estimates, precision
 
 
 class Net(mx.gluon.HybridBlock):
@@ -101,10 +101,16 @@ def _moved(x, order):
     return x.transpose(order) if order else x
 
 
+#: Of the outputs and of the gradients. bfloat16 changes which value is a maximum, and so moves whole
+#: gradients; that limit only catches what is not a gradient at all.
+TOLERANCES = {"float32": (1e-4, 1e-4), "bfloat16": (0.1, 1.5)}
+
+
 class Trial:
     """Of the converted model, or else of the original under `accelerate()`."""
 
-    def __init__(self, seed, accelerated):
+    def __init__(self, seed, accelerated, dtype="float32"):
+        self.tolerance, self.gradient_tolerance = TOLERANCES[dtype]
         self.model, self.history = model, _ = draw_model(seed)
         choices = ["channels_last"] * 3 + ["unchanged"]
         self.accelerated = accelerated
@@ -158,13 +164,19 @@ class Trial:
         outputs = route.run(step.mode, heads)
         wanted = map(_moved, step.outputs, self.output_orders)
         for name, output, value in zip(self.model.outputs, outputs, wanted, strict=True):
-            assert_near(output, value, floor=1, name=name)
+            assert_near(output, value, self.tolerance, floor=1, name=name)
         # A gradient that cancels to zero, as a bias's does before BatchNorm, is all rounding.
         floor = max([1, *(np.abs(each).max() / 4 for each in step.gradients.values())])
         for name, gradient in expected.items():
-            assert_near(route.gradients[name], gradient, floor=floor, name=f"gradient of {name}")
+            assert_near(
+                route.gradients[name],
+                gradient,
+                self.gradient_tolerance,
+                floor=floor,
+                name=f"gradient of {name}",
+            )
         for name, value in step.statistics.items():
-            assert_near(route.arrays[name], value, floor=1, name=name)
+            assert_near(route.arrays[name], value, self.tolerance, floor=1, name=name)
 
 
 ROUTES = {
@@ -177,14 +189,22 @@ ROUTES = {
 }
 
 
+#: Whether the graphs are accelerated, and not converted; and what they compute in.
+WAYS = {
+    "convert": (False, "float32"),
+    "accelerate": (True, "float32"),
+    "bfloat16": (True, "bfloat16"),
+}
+
+
 class Progress(ctypes.Structure):
     """Shared with a worker, since after an error in oneDNN a process crashes or is of no use."""
 
     _fields_ = (("seed", ctypes.c_int), ("route", ctypes.c_char * 16), ("wrong", ctypes.c_int))
 
 
-def _check(progress, accelerated):
-    trial = Trial(progress.seed, accelerated)
+def _check(progress, accelerated, dtype):
+    trial = Trial(progress.seed, accelerated, dtype)
     for name, route in ROUTES.items():
         if accelerated and name == "block":  # which is all stock's
             continue
@@ -197,13 +217,15 @@ def _check(progress, accelerated):
             return
 
 
-def _work(progress, stop, accelerated):
-    mxpool.accelerate(accelerated)
+def _work(progress, stop, way):
+    accelerated, dtype = WAYS[way]
+    mxpool.accelerate(accelerated, dtype=dtype)
+    precision._LEAST_CHANNELS = 1
     estimates.pays = lambda _: True  # or these small graphs would be left to stock
     warnings.filterwarnings("ignore", "no layer takes|Cannot decide type")
     while progress.seed < stop:
         progress.route = b"conversion"
-        _check(progress, accelerated)
+        _check(progress, accelerated, dtype)
         progress.seed += 1
 
 
@@ -217,11 +239,11 @@ def _stock_fails(seed):
     return "MXNetError" in process.communicate()[1] or process.returncode < 0
 
 
-def main(first, stop, accelerated=False):
+def main(first, stop, way="convert"):
     context = multiprocessing.get_context("spawn")
     progress, excused = context.RawValue(Progress, first), []
     while progress.seed < stop:
-        worker = context.Process(target=_work, args=(progress, stop, accelerated))
+        worker = context.Process(target=_work, args=(progress, stop, way))
         worker.start()
         worker.join()
         if progress.seed < stop:
@@ -238,4 +260,4 @@ def main(first, stop, accelerated=False):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:3]), sys.argv[3:] == ["accelerate"]))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))
