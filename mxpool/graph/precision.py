@@ -1,7 +1,7 @@
 """The pass that runs a fused graph's convolutions in bfloat16, where that has been asked for.
 
-Variables and outputs stay float32, and so does all of stock's arithmetic. A feature map is bfloat16 if
-it is on its way from one such convolution to another. Sums are float32 inside every kernel.
+Variables and outputs stay float32, and so does all of stock's arithmetic. A feature map is
+bfloat16 on its way from one such convolution to another. Sums are float32 inside every kernel.
 """
 
 from __future__ import annotations

@@ -101,8 +101,8 @@ def _moved(x, order):
     return x.transpose(order) if order else x
 
 
-#: Of the outputs and of the gradients. bfloat16 changes which value is a maximum, and so moves whole
-#: gradients; that limit only catches what is not a gradient at all.
+#: Of the outputs and of the gradients. bfloat16 changes which value is a maximum, and so moves
+#: whole gradients; that limit only catches what is not a gradient at all.
 TOLERANCES = {"float32": (1e-4, 1e-4), "bfloat16": (0.1, 1.5)}
 
 
