@@ -50,8 +50,8 @@ def settle() -> None:
             return
 
 
-def memory(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+def peak_bytes() -> int:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def forget_peak() -> None:
@@ -86,7 +86,6 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints is no reply
     engine, settings = importlib.import_module(f"engines.{sys.argv[1]}"), json.loads(sys.argv[2])
-    imported = memory("VmRSS")
     reply: object = engine.VERSION
     prepared = None
     while True:
@@ -98,7 +97,7 @@ def main() -> None:
         if case != prepared:
             prepared, timed = case, None
             timed, wrong = warmed(engine, case, settings)
-        reply = Turn(samples(timed) if timed else [], wrong, memory("VmHWM") - imported)
+        reply = Turn(samples(timed) if timed else [], wrong, peak_bytes())
 
 
 if __name__ == "__main__":
