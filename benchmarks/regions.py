@@ -61,7 +61,24 @@ def drawn(rng: random.Random) -> Iterator[Layer]:
         yield _upsampled(maps(19, 64, 128), rng.randint(2, 4), "bilinear")
 
 
-SUITES = {"models": models, "drawn": drawn}
+def corners(_: random.Random) -> Iterator[Layer]:
+    """Few boxes, few channels, small maps, and shrinking."""
+    yield _pooled("ROIAlign", (1, 256, 200, 272), 8, 7, sample_ratio=2)
+    yield _pooled("ROIAlign", (16, 1, 200, 272), 64, 28, sample_ratio=2)
+    yield _pooled("ROIAlign", (1, 3, 480, 640), 20, 32)
+    yield _pooled("ROIAlign", (1, 490, 38, 50), 300, 7, sample_ratio=2, position_sensitive=True)
+    yield _pooled("ROIPooling", (2, 256, 50, 68), 4, 6)
+    yield _pooled("ROIPooling", (1, 3, 240, 320), 100, 7)
+    yield _resized((1, 256, 1, 1), 65, 65)
+    yield _resized((1, 64, 256, 256), 32, 32)
+    yield _resized((1, 1, 300, 400), 600, 800)
+    yield _resized((4, 12, 50, 50), 75, 75)
+    yield _resized((1, 16, 8, 8), 16, 16)
+    yield _upsampled((1, 256, 7, 7), 2)
+    yield _upsampled((1, 3, 256, 256), 4)
+
+
+SUITES = {"models": models, "corners": corners, "drawn": drawn}
 
 
 def main() -> None:

@@ -241,9 +241,13 @@ def _visit(key: _KernelKey, call: Value, box: Value) -> None:
         tables = memory.advanced(record, 1), memory.advanced(record, args.columns_word)
         row_taps = _write_table(rows, tables[0], args.bin_rows, args.height, args.width)
         column_taps = _write_table(columns, tables[1], args.bin_columns, args.width, 1)
-        with when(memory.given(flags)), row_taps.taps() as row, column_taps.taps() as column:
-            run = image * args.image_runs + (row.offset + column.offset) // RUN
-            memory.store(memory.advanced(flags, run), v.constant(1, I8))
+        with when(memory.given(flags) & (column_taps.size > 0)), row_taps.taps() as row:
+            ends = column_taps.first, column_taps.tap(column_taps.size - 1)
+            first, last = ((row.offset + column.offset) // RUN for column in ends)
+            with counting(first, last + 1) as run:
+                memory.store(
+                    memory.advanced(flags, image * args.image_runs, run), v.constant(1, I8)
+                )
 
     def write_no_taps() -> None:
         memory.clear(memory.address(records, I64, box * args.record_words), 8 * args.record_words)

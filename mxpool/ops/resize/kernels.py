@@ -175,8 +175,9 @@ def _along_rows(key: _KernelKey, call: Value, task_images: Value, rows: list[Val
                 add_terms(total, window, mixed.value)
         return total.value
 
-    def band(first: Value, count: int) -> None:
-        images = v.joined([first + index for index in range(count)])
+    def band(count: int) -> None:
+        # Images past the last repeat it, and store what it does.
+        images = v.minimum(v.joined([first + index for index in range(count)]), args.images - 1)
         sources = memory.address(arrays[0], real, images * args.source_image)
         results = memory.address(arrays[1], real, images * args.result_image)
         side = args.filter_side
@@ -188,12 +189,8 @@ def _along_rows(key: _KernelKey, call: Value, task_images: Value, rows: list[Val
                 place = memory.advanced(results, y * args.result_row)
                 _store(args, block, place, vector_of(sources, filters, row, x // width))
 
-    def one_by_one() -> None:
-        with counting(first, args.images) as image:
-            band(image, 1)
-
     first = task_images * unroll
-    either(first + unroll <= args.images, lambda: band(first, unroll), one_by_one)
+    either(first + 1 < args.images, lambda: band(unroll), lambda: band(1))
 
 
 @staged
