@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -15,9 +16,9 @@ from mxpool.core.dtypes import DTYPES
 from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.blocks import Block, Lines, for_each_block, lanes_of
-from mxpool.jit.control import Variable, counting, when
+from mxpool.jit.control import Variable, counting, either, when
 from mxpool.jit.vector import I32, I64, Value
-from mxpool.ops.resize.taps import weighted_sum
+from mxpool.ops.resize.taps import Span, weighted_sum
 
 from .tasks import Bin, Task
 
@@ -90,48 +91,66 @@ def maximum_gradient(task: Task) -> None:
                 memory.store(total, memory.load(total) + dy)
 
 
-# Lanes along rows, for channels-first maps whose bins are rectangles with one weight. Where each
-# group has planes of its own, the boxes tap a pixel about once, so packing would not pay.
+# Lanes along rows, for channels-first maps. Where each group has planes of its own, the boxes tap a
+# pixel about once, so packing would not pay.
 
 _PLANES = 4
 
 
-@contextmanager
-def _each_rectangle(task: Task) -> Iterator[tuple[Bin, Value, Value]]:
-    """A bin in a register block of planes, its places in the output, and its weight."""
-    with (
-        task.each_bin([task.real]) as ((maps, rows, columns), (place,)),
-        counting(0, task.channels, _PLANES) as first,
-    ):
-        # Planes past the last repeat it, and store what it does.
-        channels = v.minimum(v.joined([first + i for i in range(_PLANES)]), task.channels - 1)
-        planes = Lines(memory.advanced(maps.start, channels * task.args.channel), 1)
-        weight = v.constant(1, task.real) / v.maximum(rows.size * columns.size, 1).to(task.real)
-        yield Bin(planes, rows, columns), memory.advanced(place, channels * task.args.bins), weight
+class _Window(NamedTuple):
+    """A vector of a bin's columns, in a register block of planes."""
+
+    block: Block
+    #: Of each column, or 0 if it is no tap.
+    weights: Value
+    rows: Span
+    planes: Value
+    #: In the output.
+    places: Value
 
 
 @contextmanager
-def _each_vector(bin_: Bin) -> Iterator[tuple[Block, Value]]:
-    planes, rows, columns = bin_
-    width = lanes_of(planes.start.type.pointee)
-    with counting(0, columns.size, width) as x, rows.taps() as row:
-        used = v.minimum(columns.size - x, width)
-        yield Block(x, width, used=used), planes.at(row.offset + columns.first.offset)
+def _each_window(task: Task) -> Iterator[_Window]:
+    """A bin has at least one, which may be empty."""
+    width = lanes_of(task.real)
+    with task.each_bin([task.real]) as ((maps, rows, columns), (place,)):
+        left, length = either(
+            columns.size > 0,
+            lambda: (x := columns.first.offset, columns.tap(columns.size - 1).offset + 1 - x),
+            lambda: (v.constant(0, I64),) * 2,
+        )
+        with counting(0, v.maximum(length, 1), width) as x:
+            block = Block(x, width, used=v.minimum(length - x, width))
+            weights = block.filled(0, task.real)
+            with columns.taps() as column:
+                is_tap = v.iota(I32, width) == column.offset - left - x
+                weights.value = v.where(is_tap, column.weight(task.real), weights.value)
+            with counting(0, task.channels, _PLANES) as first:
+                # Planes past the last repeat it, and store what it does.
+                numbers = v.joined([first + index for index in range(_PLANES)])
+                numbers = v.minimum(numbers, task.channels - 1)
+                planes = memory.advanced(maps.start, numbers * task.args.channel, left)
+                places = memory.advanced(place, numbers * task.args.bins)
+                yield _Window(block, weights.value, rows, planes, places)
 
 
-def rectangle_average(task: Task) -> None:
-    with _each_rectangle(task) as (bin_, places, weight):
-        total = Variable(v.joined([v.constant(0, task.real, lanes_of(task.real))] * _PLANES))
-        with _each_vector(bin_) as (block, line):
-            total.value += block.load(line)
-        sums = total.value
+def average_along_rows(task: Task) -> None:
+    with _each_window(task) as (block, weights, rows, planes, places):
+        total = Variable(v.joined([v.constant(0, task.real, block.lanes)] * _PLANES))
+        with rows.taps() as row:
+            line = block.load(memory.advanced(planes, row.offset))
+            total.value = v.math("fmuladd", line, row.weight(task.real), total.value)
+        sums = v.where(weights > 0, total.value * weights, 0)
         while half := sums.lanes // 2:
             sums = sums.shuffle(range(half)) + sums.shuffle(range(half, 2 * half))
-        memory.store(places, sums * weight)
+        memory.store(
+            places, either(block.start == 0, lambda: sums, lambda: sums + memory.load(places))
+        )
 
 
-def rectangle_average_gradient(task: Task) -> None:
-    with _each_rectangle(task) as (bin_, places, weight):
-        share = memory.load(places) * weight
-        with _each_vector(bin_) as (block, line):
-            block.store(line, block.load(line) + share)
+def average_gradient_along_rows(task: Task) -> None:
+    with _each_window(task) as (block, weights, rows, planes, places):
+        shares = v.where(weights > 0, memory.load(places) * weights, 0)
+        with rows.taps() as row:
+            line = memory.advanced(planes, row.offset)
+            block.store(line, v.math("fmuladd", shares, row.weight(task.real), block.load(line)))

@@ -37,9 +37,8 @@ class RegionPlan(FloatPlan):
         self._data, self._channels, self._groups = data, output.channels, math.prod(params.groups)
         self._last, self._is_max = params.channels_last, isinstance(params, PoolingParams)
         self._planar = not self._last and output.channels > 1
-        self._by_rows = self._planar and isinstance(params, PositionSensitiveParams)
-        self._by_rows &= self._groups > 1
-        self._by_group = self._by_rows or (self._groups > 1 and not self._planar)
+        self._by_group = self._groups > 1
+        self._by_rows = self._by_group and self._planar
         #: Whether the data has each output pixel's channels side by side.
         self._is_packed = output.channels == 1 or (self._last and self._groups == 1)
         self._records = bins.Records(_SIDES[type(params)], params, data, output.batch, dtype)
@@ -47,7 +46,7 @@ class RegionPlan(FloatPlan):
         self._schedule = Schedule(data.batch, output, self._planar, params.groups, words, self.real)
 
     def forward(self, routine: Routine) -> None:
-        formula = kernels.rectangle_average if self._by_rows else kernels.average
+        formula = kernels.average_along_rows if self._by_rows else kernels.average
         if self._is_max:
             formula = kernels.maximum_and_pixel if routine.pass_ is Pass.RECORD else kernels.maximum
         maps = self.read(routine, "data", routine.pass_ is Pass.TANGENT)
@@ -69,7 +68,7 @@ class RegionPlan(FloatPlan):
         from each other, so slabs of channels-last data are packed too."""
         with routine.only_for(routine["d_rois"]):
             clear(routine, routine["d_rois"], self.sizes["rois"], self.dtype)
-        formula = kernels.rectangle_average_gradient if self._by_rows else kernels.average_gradient
+        formula = kernels.average_gradient_along_rows if self._by_rows else kernels.average_gradient
         formula = kernels.maximum_gradient if self._is_max else formula
         slabs = 1 if self._by_group else ceil_div(team.CORES, self._data.batch)
         width = min(round_up(ceil_div(self._channels, slabs), lanes()), SLAB)

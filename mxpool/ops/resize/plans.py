@@ -43,6 +43,7 @@ class ResizePlan(FloatPlan):
         self._last, self._builder, self._summed = params.channels_last, builder, summed
         self._inputs = {name: params.maps(shapes, name) for name in names}
         self._output, self.batched = params.maps(shapes, "output"), names
+        self.sliceable = ("output", *names) if self._last and self.dtype == self.real else ()
 
     def forward(self, routine: Routine) -> None:
         tangent = routine.pass_ is Pass.TANGENT
@@ -64,7 +65,8 @@ class ResizePlan(FloatPlan):
         rows, columns = map(self._builder, maps[2:], output[2:])
         if self._last:
             samples, shape = 1, (maps.batch, maps.channels)
-            x_steps, y_steps = _steps(maps, maps.channels), _steps(output, output.channels)
+            x_steps = _steps(maps, routine.pitches.get(name, maps.channels))
+            y_steps = _steps(output, routine.pitches.get("output", output.channels))
         else:  # a plane is an image of one channel; those of a concatenation are evenly spaced
             samples = 1 if maps.channels == output.channels else maps.batch  # in each sample
             shape = (maps.batch * maps.channels // samples, 1)

@@ -7,6 +7,7 @@ from arrays import assert_close, sample
 from map_cases import Case, in_layout, run
 
 import mxpool
+from mxpool.ops.resize.plans import ResizePlan
 
 EACH_LAYOUT = pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 
@@ -115,3 +116,26 @@ def test_bad_upsamplings(other, params, message):
     arrays = mx.nd.ones((1, 2, 4, 4)), mx.nd.ones(other)
     with pytest.raises(mx.MXNetError, match=message):
         mx.nd.UpSampling(*arrays, **{"scale": 2, "sample_type": "nearest"} | params)
+
+
+@pytest.mark.parametrize("channels", [3, 20])
+def test_resizing_from_and_into_the_slices_of_a_concatenation(channels, monkeypatch):
+    def convolved(x, name):
+        return mx.sym.Convolution(x, kernel=(1, 1), num_filter=channels, no_bias=True, name=name)
+
+    low, side = (convolved(mx.sym.var("data"), name) for name in ("low", "side"))
+    high = [
+        mx.sym.UpSampling(low, side, scale=2, sample_type="nearest"),
+        mx.sym.contrib.BilinearResize2D(mx.sym.concat(low, side), height=10, width=14),
+    ]
+    graph = convolved(mx.sym.concat(*high), "last")
+    shapes = zip(graph.list_arguments(), graph.infer_shape(data=(2, 4, 5, 7))[0], strict=True)
+    arrays = [mx.nd.array(sample(shape, seed=len(name))) for name, shape in shapes]
+    expected = in_layout(mx.nd.CachedOp(graph)(*arrays).asnumpy(), "NHWC")
+    pitched, forward = [], ResizePlan.forward
+    monkeypatch.setattr(
+        ResizePlan, "forward", lambda self, r: (pitched.extend(r.pitches), forward(self, r))
+    )
+    converted = mx.nd.CachedOp(mxpool.to_channels_last(graph), [("static_alloc", True)])
+    assert_close(converted(arrays[0].transpose((0, 2, 3, 1)), *arrays[1:]), expected)
+    assert {"arg0", "output"} <= set(pitched)
