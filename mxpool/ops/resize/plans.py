@@ -12,9 +12,9 @@ from mxpool.jit.isa import lanes
 from mxpool.ops.movement.transpose import transpose
 from mxpool.ops.pooling.windows import Sliding
 
-from . import kernels
+from . import launches
 from .feature_maps import MapParams, Maps
-from .kernels import Steps
+from .launches import Steps
 from .precision import FloatPlan
 from .taps import Builder, WeightedTaps, of_windows
 
@@ -73,10 +73,10 @@ class ResizePlan(FloatPlan):
             x_steps, y_steps = _steps(maps, 1), _steps(output, 1)
         if backward := routine.pass_.is_backward:
             taps = rows.transposed(), columns.transposed()
-            launch = kernels.launch(self.real, *shape, taps, (y_steps, x_steps))
+            launch = launches.launch(self.real, *shape, taps, (y_steps, x_steps))
         else:
             add = self._summed and bool(before)
-            launch = kernels.launch(self.real, *shape, (rows, columns), (x_steps, y_steps), add)
+            launch = launches.launch(self.real, *shape, (rows, columns), (x_steps, y_steps), add)
         y = y.plus(channel * (1 if self._last else output.pixels) * itemsize)
         for sample in range(samples):
             pair = [
@@ -121,7 +121,7 @@ class DeconvolutionPlan(FloatPlan):
         shape = (batch * channels, 1) if by_planes else (batch, channels)
         filters = (channels, self._window.kernel) if by_planes else None
         pair = steps[source], steps[result]
-        launch = kernels.launch(self.real, *shape, (rows, columns), pair, filters=filters)
+        launch = launches.launch(self.real, *shape, (rows, columns), pair, filters=filters)
         moved = [] if by_planes or channels == 1 else self._first
         with self.writing(routine, result) as array:
             arrays = {name: self.read(routine, name, name == "output") for name in (source, factor)}

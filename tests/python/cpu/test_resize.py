@@ -123,7 +123,8 @@ def test_resizing_from_and_into_the_slices_of_a_concatenation(channels, monkeypa
     def convolved(x, name):
         return mx.sym.Convolution(x, kernel=(1, 1), num_filter=channels, no_bias=True, name=name)
 
-    low, side = (convolved(mx.sym.var("data"), name) for name in ("low", "side"))
+    data = mx.sym.var("data")
+    low, side = (convolved(data, name) for name in ("low", "side"))
     high = [
         mx.sym.UpSampling(low, side, scale=2, sample_type="nearest"),
         mx.sym.contrib.BilinearResize2D(mx.sym.concat(low, side), height=10, width=14),
