@@ -67,11 +67,11 @@ def _store(args: Arguments, block: Block, place: Value, value: Value) -> None:
     block.store(place, either(args.add == 0, lambda: value, lambda: value + block.load(place)))
 
 
-def _unrolled(emit: Callable[..., Any], *spans: Span) -> Any:
-    """``emit(*spans)``. Enlarging takes two taps, and loops of a known length are unrolled."""
-    pairs = [span._replace(size=v.constant(2, I64)) for span in spans]
-    are_pairs = reduce(Value.__and__, (span.size == 2 for span in spans))
-    return either(are_pairs, lambda: emit(*pairs), lambda: emit(*spans), likely=None)
+def _unrolled(usual: int, emit: Callable[..., Any], *spans: Span) -> Any:
+    """``emit(*spans)``, with a copy for the `usual` number of taps, whose loops are unrolled."""
+    fixed = [span._replace(size=v.constant(usual, I64)) for span in spans]
+    are_usual = reduce(Value.__and__, (span.size == usual for span in spans))
+    return either(are_usual, lambda: emit(*fixed), lambda: emit(*spans), likely=None)
 
 
 def _across_channels(key: KernelKey, call: Value, image: Value, rows: list[Value]) -> None:
@@ -86,16 +86,20 @@ def _across_channels(key: KernelKey, call: Value, image: Value, rows: list[Value
 
     def alone(block: Block, place: Value, column: Span) -> None:
         total = partial(weighted_sum, block, source, factors=factors)
-        value = _unrolled(total, row, column) if key.has_factors else total(row, column)
+        value = _unrolled(2, total, row, column) if key.has_factors else total(row, column)
         _store(args, block, place, value)
 
-    def together(block: Block, place: Value, column: Span) -> None:
-        """A run of rows that lie between the same two are blends of the same two sums."""
-        lines = [Lines(source.at(row.tap(index).offset), 1) for index in (0, 1)]
-        sums = _unrolled(lambda span: tuple(line_sum(block, line, span) for line in lines), column)
+    def together(taps: int, block: Block, place: Value, column: Span) -> None:
+        """A run of rows that tap the same one or two are blends of the same sums."""
+        lines = [Lines(source.at(row.tap(index).offset), 1) for index in range(taps)]
+        sums = _unrolled(
+            taps, lambda span: tuple(line_sum(block, line, span) for line in lines), column
+        )
         with counting(0, done.value - y) as number:
-            upper, lower = (row.tap(2 * number + index).weight(real) for index in (0, 1))
-            blend = v.math("fmuladd", sums[1], lower, sums[0] * upper)
+            weights = [row.tap(taps * number + index).weight(real) for index in range(taps)]
+            blend = sums[0] * weights[0]
+            if taps == 2:
+                blend = v.math("fmuladd", sums[1], weights[1], blend)
             _store(args, block, memory.advanced(place, number * args.result_row), blend)
 
     def each_pixel(body: Callable[[Block, Value, Span], None]) -> None:
@@ -112,7 +116,11 @@ def _across_channels(key: KernelKey, call: Value, image: Value, rows: list[Value
         else:
             run_end = memory.load(memory.advanced(table_of(call, args.run_ends), y))
             done.value = v.minimum(run_end, rows[1])
-            either(row.size == 2, lambda: each_pixel(together), lambda: each_pixel(alone))
+            for taps in (1, 2):
+                with when(row.size == taps):
+                    each_pixel(partial(together, taps))
+            with when((row.size == 0) | (row.size > 2)):
+                each_pixel(alone)
 
 
 def _along_rows(key: KernelKey, call: Value, task_images: Value, rows: list[Value]) -> None:

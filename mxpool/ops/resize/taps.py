@@ -50,11 +50,11 @@ class WeightedTaps(NamedTuple):
         return WeightedTaps(target, source, self.weight.repeat(count), *lengths)
 
     def run_ends(self) -> Table:
-        """For each target, the end of the run of targets that tap its two sources and no others."""
+        """For each target, the end of the run of targets that have the same one or two sources."""
         first, last = np.full(self.targets, self.sources), np.full(self.targets, -1)
         np.minimum.at(first, self.target, self.source)
         np.maximum.at(last, self.target, self.source)
-        alone = np.bincount(self.target, minlength=self.targets) != 2
+        alone = ~np.isin(np.bincount(self.target, minlength=self.targets), (1, 2))
         differs = (np.diff(first) != 0) | (np.diff(last) != 0) | alone[1:] | alone[:-1]
         ends = np.append(differs.nonzero()[0] + 1, self.targets)
         return ends.repeat(np.diff(ends, prepend=0))
