@@ -4,7 +4,7 @@ A family of kernels declares them as a NamedTuple of 64-bit integers. Its last f
 a tuple of float64 whose default gives their number. A field that is named after a table holds that
 table's offset in bytes::
 
-    | kernel | tasks | integers ... | reals ... | table | padding | table | padding | ...
+    | header | integers ... | reals ... | table | padding | table | padding | ...
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ class Header(NamedTuple):
 
     kernel: Any  # the address of void kernel(Call*, int64 task)
     tasks: Any
+    thread_number: Any  # the address of int omp_get_thread_num()
 
 
 _FIRST = len(Header._fields)

@@ -23,7 +23,8 @@ from .arguments import Header, header_of, pack
 from .compiler import native
 from .memory import word
 from .staging import staged
-from .vector import I64, Value
+from .threads import thread_number_address
+from .vector import I32, I64, Value
 
 Kernel = Callable[[Any, int], None]
 
@@ -52,6 +53,11 @@ def _sizes(call: Value) -> tuple[Value, Value]:
 
 
 @staged
+def _thread_number(call: Value) -> Value:
+    return v.call_at(header_of(call).thread_number, I32).to(I64)
+
+
+@staged
 def _run_task(call: Value, index: Value) -> None:
     v.call_at(header_of(call).kernel, ir.VoidType(), call, index)
 
@@ -65,12 +71,12 @@ def _drain_stores() -> None:
 def work_through(call: Any) -> None:
     """Take shares of a region of one's own, and then of the others.
 
-    Keeping to a region finds data in the core's own cache. Moving on covers for a thread that woke
-    late or lost its core.
+    Keeping to the same region in every call finds data in the core's own cache. Moving on covers
+    for a thread that woke late or lost its core.
     """
     tasks, regions = _sizes(call)
     shares = regions * _SHARES_PER_REGION
-    home = _next_number(call, regions, regions)
+    home = _thread_number(call)
     for turn in range(regions):
         region = (home + turn) % regions
         taken = _next_number(call, region, regions)
@@ -96,5 +102,5 @@ def launch(
     kernel: int, tasks: int, microseconds: float, fields: tuple, /, **tables: np.ndarray
 ) -> Launch:
     """`fields` and `tables` are the kernel's arguments, and `microseconds` is one thread's time."""
-    packed = pack(Header(kernel, tasks), fields, tables)
+    packed = pack(Header(kernel, tasks, thread_number_address()), fields, tables)
     return Launch(native(work_through), packed, min(tasks, threads_for(microseconds)), microseconds)

@@ -43,6 +43,7 @@ def thread_count() -> int:
     return int(_gomp().omp_get_max_threads())
 
 
+@cache
 def thread_number_address() -> int:
     """Of the C function that gives a thread its number in its team."""
     return ctypes.cast(_gomp().omp_get_thread_num, ctypes.c_void_p).value or 0
