@@ -68,7 +68,10 @@ class CpuPlan(_OneLaunch):
             when = When.ADDED  # which oneDNN cannot do
         if when is When.ALWAYS or routine.may_add:
             with routine.only_if(when, routine.result):
-                routine.run(self._schedule(routine.pass_).launch(inner), *self._arrays(routine))
+                launch, scratch = self._schedule(routine.pass_).launch(inner)
+                routine.run(
+                    launch, *self._arrays(routine), *[routine.allocate(scratch)] * bool(scratch)
+                )
 
     def __str__(self) -> str:
         onednn, reason = self._onednn
@@ -79,7 +82,7 @@ class CpuPlan(_OneLaunch):
             return f"onednn: {reason}"
         inner = max(self.problem.layout.inner(self.problem.shape), 1)
         forward, backward = (
-            self._schedule(p).strategy(inner).name for p in (Pass.INFER, Pass.BACKWARD)
+            self._schedule(p).strategy_name(inner) for p in (Pass.INFER, Pass.BACKWARD)
         )
         return f"numba ({target().name}, forward {forward}, backward {backward}): {reason}"
 

@@ -11,6 +11,7 @@ Once for each shape, in Python:
     tap_tables       the taps of each row and column
     strategy         the choice of kernel
     tasks            the register blocks, and the tasks that threads share
+    tiling           instead, the tiles of windows that overlap a lot
     arguments        what the kernel is told
 
 Compiled:
@@ -24,5 +25,8 @@ Compiled:
     permutes         picking taps out of a row, where lanes are neighbouring targets
     unrolled         small windows without loops
     split_reduction  one huge window on several threads
+    tiles            a tile in a thread's own memory, and the way to and from the arrays
+    sliding          a tile's windows, one axis after another, at a cost that ignores their size
+    scatter          the same for a maximum's gradient
     unpool           max unpooling, which stands alone
 """

@@ -37,6 +37,8 @@ class Access:
     lanes: int
     #: Per vector, how many lanes may be touched. None if all may, and the result is overwritten.
     count: Value | None = None
+    #: Whether every count is a whole vector, if the last one does not tell.
+    whole: Value | None = None
 
     @property
     def dtype(self) -> DType:
@@ -81,7 +83,8 @@ class Access:
         count = self.count
         if count is None or not self.lanes:
             return whole()
-        return either(count[-1] >= self.lanes, whole, lambda: part(count))
+        is_whole = count[-1] >= self.lanes if self.whole is None else self.whole
+        return either(is_whole, whole, lambda: part(count))
 
     def tags(self) -> tuple[Value, Value]:
         key = self.frame.key

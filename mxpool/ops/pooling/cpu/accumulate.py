@@ -37,7 +37,7 @@ def _empty(key: KernelKey, lanes: int, wide: bool) -> State:
     return _filled(key.reducer.identity(*zeros), lanes)
 
 
-def _read(frame: Frame, position: Position) -> State:
+def read_sample(frame: Frame, position: Position) -> State:
     return _filled(frame.key.reducer.read(position), frame.key.lanes)
 
 
@@ -63,7 +63,9 @@ def take(
 ) -> State:
     """`state`, if any, extended by the sources at one position."""
     reducer = frame.key.reducer
-    sample = visit_position(frame, regs, "source", (row, column), lanes, partial(_read, frame))
+    sample = visit_position(
+        frame, regs, "source", (row, column), lanes, partial(read_sample, frame)
+    )
     term = reducer.term(sample, anchor)
     if state is None:
         return term
@@ -89,7 +91,7 @@ def read_column(frame: Frame, regs: RegisterBlock, rows: Rows, column: Value, la
     def read(position: Position) -> State:
         return _filled(frame.key.reducer.column(position, rows.target), frame.key.lanes)
 
-    visit = read if frame.key.stacks else partial(_read, frame)
+    visit = read if frame.key.stacks else partial(read_sample, frame)
     return visit_position(frame, regs, "source", (rows.row, column), lanes, visit)
 
 

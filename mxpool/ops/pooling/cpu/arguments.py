@@ -11,33 +11,41 @@ class Arguments(NamedTuple):
     planes: Any
     channels: Any
     # Vector i of a register block is at channel ``block * block_channels + i * vector_channels``.
-    block_channels: Any
-    vector_channels: Any
+    block_channels: Any = 0
+    vector_channels: Any = 0
     # If its vectors are bands: from one to the next, in sources, in targets and in argmax codes.
-    band_source: Any
-    band_target: Any
-    band_code: Any
-    blocks: Any  # of channels, at each position
+    band_source: Any = 0
+    band_target: Any = 0
+    band_code: Any = 0
+    blocks: Any = 0  # of channels, at each position
 
-    source_plane: Any
-    source_row: Any
-    target_plane: Any
-    target_row: Any
+    source_plane: Any = 0
+    source_row: Any = 0
+    target_plane: Any = 0
+    target_row: Any = 0
 
     # From one tap to the next, in rows and columns.
-    depth_step: Any
-    row_step: Any
-    column_step: Any
+    depth_step: Any = 0
+    row_step: Any = 0
+    column_step: Any = 0
 
-    chunk: Any  # targets per vector, where lanes run along a row
-    code_span: Any  # the argmax codes of one window's columns differ by less than this
-    strip: Any  # vectors of a source row that are stacked at once
-    batch: Any  # column taps that are handled together
-    interleaved: Any  # groups of planes that take turns at each window, where lanes run along one
-    splits: Any  # that each plane's one window is cut into, or 1
+    chunk: Any = 0  # targets per vector, where lanes run along a row
+    code_span: Any = 0  # the argmax codes of one window's columns differ by less than this
+    strip: Any = 0  # vectors of a source row that are stacked at once
+    batch: Any = 0  # column taps that are handled together
+    interleaved: Any = (
+        0  # groups of planes that take turns at each window, where lanes run along one
+    )
+    splits: Any = 0  # that each plane's one window is cut into, or 1
 
     ahead: Any = 0  # how far ahead to prefetch sources, if at all
     stream: Any = 0  # whether to write past the caches; only if stores fill whole cache lines
+
+    # Where the work is cut into tiles: the axes that are reduced, and the threads' own memory.
+    tile_rank: Any = 0
+    part_bytes: Any = 0
+    threads: Any = 0
+    thread_number: Any = 0  # the address of omp_get_thread_num
 
     # The rest are byte offsets of tables.
     tasks: Any = 0  # see Task
@@ -59,6 +67,10 @@ class Arguments(NamedTuple):
     source_column_tag: Any = 0
     target_row_tag: Any = 0
     target_column_tag: Any = 0
+    # See `tiles`.
+    tile_axes: Any = 0
+    tile_ranges: Any = 0
+    tile_windows: Any = 0
 
 
 class Task(NamedTuple):

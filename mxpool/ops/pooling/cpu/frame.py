@@ -16,7 +16,7 @@ from mxpool.jit.arguments import InMemory, arrays_of
 from mxpool.jit.isa import lanes
 from mxpool.jit.memory import word
 from mxpool.jit.staging import Static
-from mxpool.jit.vector import I8, I32, I64, Value
+from mxpool.jit.vector import I8, I32, I64, Operand, Value
 
 from ..problem import ARRAYS
 from .arguments import Arguments
@@ -33,6 +33,10 @@ class KernelKey(Static):
     overlapping: bool = False
     #: If windows are small, a bound on both their rows and their columns. Otherwise 0.
     side: int = 0
+    #: Whether it is the key of `axis_by_axis`, which has no other.
+    tiled: bool = False
+    #: Whether that sums in float64 throughout, because its sums are too long for float32.
+    wide: bool = False
 
     @property
     def stacks(self) -> bool:
@@ -41,7 +45,8 @@ class KernelKey(Static):
 
     @property
     def accumulator(self) -> str:
-        return self.reducer.reduction.accumulator or self.dtype.accumulator
+        own = self.reducer.reduction.accumulator or self.dtype.accumulator
+        return "float64" if self.wide else own
 
     @property
     def number(self) -> ir.Type:
@@ -91,6 +96,6 @@ class Frame(NamedTuple):
     def args(self) -> Arguments:
         return cast(Arguments, InMemory(Arguments, self.start))
 
-    def table(self, name: str, index: Value, lanes: int = 0, element: ir.Type = I32) -> Value:
+    def table(self, name: str, index: Operand, lanes: int = 0, element: ir.Type = I32) -> Value:
         start = memory.address(self.start, I8, getattr(self.args, name))
         return memory.load_constant(memory.address(start, element, index), lanes)

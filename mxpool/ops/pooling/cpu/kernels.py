@@ -12,7 +12,7 @@ from typing import Any
 
 from mxpool.jit.team import Kernel
 
-from . import access, permutes, split_reduction, unrolled
+from . import access, permutes, scatter, sliding, split_reduction, unrolled
 from . import accumulate as a
 from . import cursors as c
 from .frame import KernelKey
@@ -221,11 +221,23 @@ def along_windows(key: KernelKey) -> Kernel:
     return kernel
 
 
+def axis_by_axis(key: KernelKey) -> Kernel:
+    """Lanes are channels or planes. A task is a tile, whose windows share their partial results."""
+    run_tile = sliding.reduce_tile if key.reducer.separable else scatter.scatter_tile
+
+    def kernel(call: Any, index: int) -> None:
+        run_tile(key, call, index)
+
+    return kernel
+
+
 def strategies(key: KernelKey) -> dict[Callable[[KernelKey], Kernel], KernelKey]:
     """The kernels that between them serve a kernel key at every size and in every format.
 
     Each comes with as much of the key as it depends on, so that other keys can share it.
     """
+    if key.tiled:
+        return {axis_by_axis: key}
     if key.side:
         return {across_channels: key, along_rows: key}
     plain = replace(key, overlapping=False)

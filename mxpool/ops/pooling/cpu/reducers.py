@@ -73,6 +73,10 @@ class Reducer:
     sample_parts: ClassVar[int] = 1
     #: Whether the axes' tags are numbers that multiply, or integers that add.
     tags_multiply: ClassVar[bool] = True
+    #: Of `problem.ARRAYS`, those that it loads at a source, loads at a target, and writes.
+    source_arrays: ClassVar[tuple[str, ...]] = ("source",)
+    target_arrays: ClassVar[tuple[str, ...]] = ()
+    results: ClassVar[tuple[str, ...]] = ("result",)
 
     @property
     def p(self) -> int:
@@ -98,6 +102,10 @@ class Reducer:
     def extend(self, state: State, later: State) -> State:
         """Combine with terms that all come later in row-major order."""
         return (state[0] + later[0],)
+
+    def prepend(self, state: State, earlier: State) -> State:
+        """Combine with terms that all come earlier."""
+        return self.extend(state, earlier)
 
     def merge(self, state: State, other: State) -> State:
         """Combine with terms in any order."""
@@ -173,6 +181,7 @@ class ArgMax(Max):
     """As Max, and argmax = the code of the first x that equals y, or -1 if there is no x."""
 
     sample_parts = 2
+    results = ("result", "argmax")
 
     def tags(self, axis: Axis) -> Tags:
         code = axis.codes
@@ -186,6 +195,9 @@ class ArgMax(Max):
 
     def extend(self, state: State, later: State) -> State:
         return select(_beats(later[0], state[0]), later, state)
+
+    def prepend(self, state: State, earlier: State) -> State:
+        return self.extend(earlier, state)
 
     def merge(self, state: State, other: State) -> State:
         earlier_tie = ~_beats(state[0], other[0]) & (other[1] < state[1])
@@ -213,6 +225,7 @@ class MaxGradient(Reducer):
     stackable: ClassVar[bool] = True
     sample_parts = 2
     tags_multiply = False
+    source_arrays = ("source", "argmax")
 
     def tags(self, axis: Axis) -> Tags:
         code = axis.codes
@@ -293,6 +306,9 @@ class LpGradient(Reducer):
 
 class L2Gradient(Reducer):
     """dx = x * sum(dy / y). Only for p = 2 is there no risk that the factors overflow."""
+
+    source_arrays = ("source", "y")
+    target_arrays = ("x",)
 
     def read(self, source: Position) -> State:
         y = source.load("y")

@@ -18,10 +18,11 @@ from . import split_reduction, tasks
 from .accumulate import most_blocks
 from .arguments import Arguments
 from .frame import KernelKey
-from .kernels import strategies
+from .kernels import axis_by_axis, strategies
 from .strategy import Strategy, choose
 from .tap_tables import Gather
 from .tasks import Blocking, Extents
+from .tiling import Tiling
 
 #: The processor's own prefetcher stops at the end of a page.
 _PAGE_BYTES = 2**12
@@ -29,6 +30,10 @@ _PAGE_BYTES = 2**12
 _INTERLEAVED_BYTES = 2**13
 #: A result of this size, in a pass that moves 4 times as much, leaves the caches before it is read.
 _STREAM_BYTES = 2**23
+#: Makes the estimates of a tiling and of the other strategies comparable: for planes, and for
+#: channels side by side. It was fitted to windows of 3 to 50 taps a side, in 1 to 3 dimensions.
+_TILING_BIAS = (1.6, 0.85)
+_TILED = axis_by_axis.__name__
 
 
 @cache
@@ -48,13 +53,35 @@ class Schedule:
         self.problem, self.geometry = problem, geometry
         self.gather = Gather(problem, geometry, pass_)
 
-    def strategy(self, inner: int) -> Strategy:
-        return choose(self.gather, inner * self.geometry.trailing)
+    def strategy_name(self, inner: int) -> str:
+        planes, inner = self._view(inner)
+        strategy = choose(self.gather, inner)
+        return _TILED if self._tiling(strategy, planes, inner) else strategy.name
 
-    def launch(self, inner: int) -> Launch:
-        gather, strategy, lanes = self.gather, self.strategy(inner), self.gather.key.lanes
-        planes = self.problem.outer(inner) * self.geometry.leading
-        inner *= self.geometry.trailing
+    def launch(self, inner: int) -> tuple[Launch, int]:
+        """With the bytes of scratch memory that it needs."""
+        planes, inner = self._view(inner)
+        strategy = choose(self.gather, inner)
+        if tiling := self._tiling(strategy, planes, inner):
+            return tiling.launch(_compiled(self.gather.keys)[tiling.key, _TILED])
+        return self._in_blocks(strategy, planes, inner), 0
+
+    def _view(self, inner: int) -> tuple[int, int]:
+        """The planes, and the channels that lie side by side."""
+        return self.problem.outer(inner) * self.geometry.leading, inner * self.geometry.trailing
+
+    def _tiling(self, rival: Strategy, planes: int, inner: int) -> Tiling | None:
+        """If that promises to be quicker."""
+        gather = self.gather
+        if not gather.tiled_key or not planes:
+            return None
+        tiling = Tiling(gather, gather.tiled_key, planes, inner)
+        operations = planes * gather.rows * rival.cost * gather.key.reducer.sample_parts
+        quicker = tiling.operations * _TILING_BIAS[inner > 1] < operations
+        return tiling if quicker and tiling.is_possible else None
+
+    def _in_blocks(self, strategy: Strategy, planes: int, inner: int) -> Launch:
+        gather, lanes = self.gather, self.gather.key.lanes
         if strategy.name == "along_rows":  # which sees a row as elements, cut into chunks
             tables, channels = gather.chunk_tables(inner, strategy.pixels), 1
         else:

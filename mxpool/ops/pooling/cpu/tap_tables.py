@@ -11,15 +11,19 @@ from mxpool.core.layout import ceil_div
 from mxpool.core.routine import Pass
 
 from ..geometry import Geometry, Taps, outer, with_long_rows
-from ..problem import Problem
+from ..problem import MAX_CHAIN, Problem
 from ..reductions import reduction_for
 from .frame import KernelKey
-from .reducers import reducer_for
+from .reducers import Reducer, reducer_for
 
 #: Traffic beyond this will not be in the caches.
 _CACHED_BYTES = 20 * 2**20
 #: The most rows, and the most columns, of a window that is unrolled.
 _SMALL_SIDE = 4
+#: Where fewer windows than this share an input, taking one axis after another gains nothing.
+_LEAST_SHARING = 16
+#: The dtypes for which that is worth another kernel to compile.
+_TILED_DTYPES = ("float32", "bfloat16")
 
 
 def _keys(problem: Problem, pass_: Pass) -> tuple[KernelKey, ...]:
@@ -44,6 +48,24 @@ def _keys(problem: Problem, pass_: Pass) -> tuple[KernelKey, ...]:
     return (key(side=side if side <= _SMALL_SIDE else 0),)
 
 
+def _tiled_key(problem: Problem, reducer: Reducer) -> KernelKey | None:
+    """The key of the kernel for windows that overlap a lot, if these do."""
+    params = problem.params
+    sharing = [ceil_div(k, stride) for k, stride in zip(params.kernel, params.stride, strict=False)]
+    if math.prod(sharing) < _LEAST_SHARING or problem.dtype.name not in _TILED_DTYPES:
+        return None
+    if reducer.separable:
+        chain = sum(params.kernel)
+    elif not reducer.stackable:
+        return None
+    elif set(params.dilate) == {1}:  # each row of windows gives an input one run
+        chain = math.prod(sharing[:-1]) + sharing[-1]
+    else:
+        chain = math.prod(params.kernel)
+    wide = chain > MAX_CHAIN and reducer.reduction.sums
+    return KernelKey(reducer, problem.dtype, tiled=True, wide=wide)
+
+
 class Gather:
     """The taps of a pass, which do not depend on the memory format."""
 
@@ -61,6 +83,8 @@ class Gather:
         self.column_taps = int(self.columns.size.max())
         side = max(self.row_taps, self.column_taps)
         self.key = next(each for each in self.keys if not 0 < each.side < side)
+        self.tiled_key = _tiled_key(problem, self.key.reducer)
+        self.keys += (self.tiled_key,) if self.tiled_key else ()
         elements = math.prod(problem.shape) + math.prod(problem.output_shape)
         self.traffic = elements * problem.dtype.itemsize
         self.cached = self.traffic <= _CACHED_BYTES
@@ -79,6 +103,12 @@ class Gather:
             "column_first": _int32(self.columns.first),
             "column_count": _int32(self.columns.size),
         }
+
+    def tags(self, key: KernelKey) -> dict[str, np.ndarray]:
+        """The reducer's tables alone, for a kernel with this key."""
+        tables = self._tags("row", slice(-1)) | self._column_tags
+        number = key.accumulator if key.reducer.tags_multiply else "int32"
+        return {name: table.astype(number) for name, table in tables.items()}
 
     @cached_property
     def _row_tables(self) -> dict[str, np.ndarray]:
