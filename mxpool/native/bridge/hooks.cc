@@ -62,6 +62,12 @@ uint32_t count_outputs(const Hooked& self, const NodeAttrs& attrs) {
   return node->differentiable_outputs.size() + !node->no_second_order.empty() * node->saved.size();
 }
 
+// An imperative call asks the operator that it named, even if the parser has moved it to another.
+uint32_t count_outputs_of_either(const Operator& op, const NodeAttrs& attrs) {
+  if (op.takes(attrs)) return op.describe(attrs)->outputs.size();
+  return op.stock.outputs ? op.stock.outputs(attrs) : op.stock.op->num_outputs;
+}
+
 uint32_t count_visible_outputs(const Operator& op, const NodeAttrs& attrs) {
   return op.describe(attrs)->visible_outputs;
 }
@@ -331,6 +337,7 @@ MXPOOL_EXPORT const Operator* mxpool_install(Planner python, const char* name, c
   set_attribute(forward, "FCreateOpState", hook(create_state, op));
   if (!op.key.empty()) {
     member<Parse>(op_named(name).attr_parser) = member<Parse>(forward.attr_parser);
+    member<Count>(op_named(name).get_num_outputs) = hook(count_outputs_of_either, op);
     if (op.stock.infer_storage) {
       set_attribute(op_named(name), "FInferStorageType", hook(refuse_leftover, op));
     }
