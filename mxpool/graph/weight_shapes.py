@@ -66,7 +66,8 @@ def _needed(node: Node, data: _Channels, given: list[Shape | None]) -> Iterator[
     elif node.op == "Embedding":
         yield (_number(node, "input_dim"), _number(node, "output_dim"))
     elif node.op in ("BatchNorm", "InstanceNorm", "LayerNorm"):
-        length = data.along(_number(node, "axis", -1 if node.op == "LayerNorm" else 1))
+        is_last = node.op == "LayerNorm" or node.is_channels_last()
+        length = data.along(_number(node, "axis", -1 if is_last else 1))
         yield from [(length or next((shape[0] for shape in given if shape), 0),)] * len(given)
     elif node.op == "LeakyReLU" and given and len(given[0] or ()) == 1 and given[0] != (1,):
         yield (data.along(1),)

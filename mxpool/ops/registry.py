@@ -11,6 +11,7 @@ from .convolution.operators import Convolution, Deconvolution, FusedConvolution,
 from .elementwise.operators import Fork, FusedElementwise
 from .movement.borders import Crop, Pad
 from .movement.operators import ConcatChannels, DepthToSpace, MoveChannels, SpaceToDepth
+from .norm.forms import LRN, GroupNorm, ImageNormalize, InstanceNorm, L2Normalization
 from .norm.operators import FusedBatchNorm
 from .pooling.operators import AdaptiveAvgPooling2D, MaxUnpool, Pooling
 from .regions.operators import PSROIPooling, ROIAlign, ROIPooling
@@ -24,6 +25,7 @@ _ALL: tuple[Operator[Any], ...] = (
     *(FusedBatchNorm(), FusedElementwise(), Fork()),
     *(ConcatChannels(), MoveChannels()),
     *(Pad(), Crop(), DepthToSpace(), SpaceToDepth()),
+    *(InstanceNorm(), GroupNorm(), L2Normalization(), LRN(), ImageNormalize()),
 )
 OPERATORS = {operator.name: operator for operator in _ALL}
 OPERATORS[FusedSubgraph.name] = FusedSubgraph(OPERATORS)

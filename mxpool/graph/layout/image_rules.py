@@ -94,6 +94,13 @@ class EitherLayout(FollowsData):
         return visit.result(node, self.output_axes(visit) or "X" * len(order), order)
 
 
+class LocalResponse(EitherLayout):
+    def channels_last(self, visit: NodeVisit, layout: Layout) -> Node | None:
+        """Stock's own kernels disagree on a window that has no middle."""
+        is_centred = visit.node.get("nsize", parsing.integer, 0) % 2
+        return super().channels_last(visit, layout) if is_centred else None
+
+
 class UpSampling(EitherLayout):
     def shares_axes(self, node: Node, slot: int) -> bool:
         """The second input of the bilinear kind is a weight."""

@@ -87,7 +87,10 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     ("shape_array", size_rules.ShapeArray()),
     ("_zeros _ones _full", shape_rules.Constant()),
     # Stock has these for channels-first data only.
-    ("Pad", image_rules.EitherLayout()),
+    ("Pad L2Normalization", image_rules.EitherLayout()),
+    ("InstanceNorm GroupNorm", image_rules.EitherLayout(channels_first=True)),
+    ("LRN", image_rules.LocalResponse(channels_first=True, spatial=2)),
+    ("_image_normalize", image_rules.EitherLayout(spatial=2)),
     (
         "ROIPooling _contrib_PSROIPooling _contrib_ROIAlign depth_to_space space_to_depth",
         image_rules.EitherLayout(channels_first=True, spatial=2),
@@ -103,24 +106,18 @@ _TABLE: list[tuple[str | list[str], Rule]] = [
     # These get transposes too, but an image goes in and an image comes out.
     (
         """
-        BilinearSampler Convolution_v1 LRN SpatialTransformer _contrib_DeformableConvolution
+        BilinearSampler Convolution_v1 SpatialTransformer _contrib_DeformableConvolution
         _contrib_DeformablePSROIPooling _contrib_ModulatedDeformableConvolution _contrib_RROIAlign
         """,
         image_rules.FixedOrder(channels_first=True, spatial=2),
     ),
     ("Correlation", image_rules.FixedOrder(channels_first=True, spatial=2, count=2)),
     (
-        """
-        BatchNorm_v1 GroupNorm InstanceNorm Pooling_v1 _contrib_BatchNormWithReLU
-        _sg_mkldnn_conv
-        """,
+        "BatchNorm_v1 Pooling_v1 _contrib_BatchNormWithReLU _sg_mkldnn_conv",
         image_rules.FixedOrder(channels_first=True),
     ),
     (
-        """
-        L2Normalization SoftmaxOutput _contrib_dequantize _contrib_quantize_v2
-        _image_normalize _npi_pad broadcast_like
-        """,
+        "SoftmaxOutput _contrib_dequantize _contrib_quantize_v2 _npi_pad broadcast_like",
         image_rules.FixedOrder(),
     ),
     ("Custom", image_rules.Custom()),

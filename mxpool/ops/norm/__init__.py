@@ -1,1 +1,1 @@
-"""Channels-last batch normalization, with the residual sum and the activation after it."""
+"""Channels-last normalizations. BatchNorm takes the residual sum and the activation after it."""

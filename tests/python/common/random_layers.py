@@ -1,6 +1,7 @@
 """The layers that random models are drawn from, and how they keep values clear of corners."""
 
 import math
+import uuid
 
 import mxnet as mx
 import numpy as np
@@ -125,7 +126,22 @@ def batch_norm(model, shape):
         model.statistics[names[-1]] = model.rng.uniform(0.5, 1.5, shape[axis]).astype(np.float32)
     params = {"axis": axis, "eps": 0.05, "momentum": draw.choice([0.5, 0.9])}
     params |= {"fix_gamma": draw.random() < 0.25, "use_global_stats": draw.random() < 0.2}
+    if axis == 1 and draw.random() < 0.15:
+        return synchronized(names, params), shape
     return (lambda F, x, t: F.BatchNorm(x, *map(t.get, names), **params)), shape
+
+
+def synchronized(names, params):
+    """Stock's is float32 only, overwrites a fixed gamma, and remembers a shape for each key."""
+    params = {name: params[name] for name in params if name != "axis"} | {"fix_gamma": False}
+    key = uuid.uuid4().hex
+
+    def layer(F, x, t):
+        if _is_reference(x):
+            return F.BatchNorm(x, *map(t.get, names), **params)
+        return F.contrib.SyncBatchNorm(x, *map(t.get, names), key=key, **params)
+
+    return layer
 
 
 def activation(model, shape):
@@ -377,6 +393,35 @@ def tile(model, shape):
     return (lambda F, x, t: F.tile(shielded(x, t), reps)), _with(shape, axis, 2 * shape[axis])
 
 
+def normalization(model, shape):
+    """With a large eps, so that float32 is enough for the variance of a few values."""
+    draw, channels = model.draw, shape[1]
+    kinds = ["InstanceNorm", "GroupNorm", "L2Normalization", *["LRN"] * (model.rank == 2)]
+    kind, params, names = draw.choice(kinds), {"eps": 0.25}, []
+    if kind == "LRN":
+        params = {"nsize": draw.choice([1, 3, 5]), "alpha": 0.5, "beta": draw.choice([0.75, 0.6])}
+    elif kind == "L2Normalization":
+        params["mode"] = draw.choice(["instance", "channel", "spatial"])
+    else:
+        if kind == "GroupNorm":
+            channels = draw.choice([n for n in range(1, channels + 1) if channels % n == 0])
+            params["num_groups"] = channels
+        names = [model.parameter("gamma", channels, mean=1), model.parameter("beta", channels)]
+
+    def layer(F, x, t):
+        operator = single(lambda *arrays: getattr(F, kind)(*arrays, **params))
+        return operator(shielded(x, t), *(t[name] * 1 for name in names))
+
+    return layer, shape
+
+
+def colours(model, shape):
+    if model.rank != 2 or shape[1] not in (1, 3):
+        return None
+    mean, std = (0.5, -1, 0.25)[: shape[1]], (2, 1, 0.5)[: shape[1]]
+    return (lambda F, x, t: F.image.normalize(shielded(x, t), mean, std)), shape
+
+
 def channel_softmax(model, shape):
     def layer(F, x, t):
         return single(lambda data: F.SoftmaxActivation(data, mode="channel"))(shielded(x, t))
@@ -403,9 +448,10 @@ def summary(model, shape):
 
 
 LAYERS = [
-    *[convolution] * 7,
+    *[convolution] * 8,
     *(deconvolution, deconvolution, batch_norm, batch_norm, activation, prelu, residual),
     *(broadcast, gate, pooling, concat, cut, along, rearrange),
     *(border, crop, pixel_blocks, enlarge, regions, split_attention, sized, tile, channel_softmax),
+    *(normalization, normalization, colours),
 ]
 ENDINGS = [dense, summary, summary]

@@ -146,7 +146,7 @@ def test_a_models_own_transposes_cancel():
 
 
 def test_converting_twice_changes_nothing():
-    once = to_channels_last(F.flatten(conv(F.LRN(conv(F.var("data")), nsize=3))))
+    once = to_channels_last(F.flatten(conv(F.Pooling_v1(conv(F.var("data")), kernel=(1, 1)))))
     twice = to_channels_last(once)
     assert operators(twice) == operators(once)
     assert_same_symbol(once, twice, {"data": SHAPE}, images=[])
@@ -177,13 +177,13 @@ def test_a_model_without_a_graph(x):
 
 
 def test_the_report_reads():
-    graph = F.LRN(conv(F.var("data"), name="stem"), nsize=3, name="norm")
+    graph = F.Pooling_v1(conv(F.var("data"), name="stem"), kernel=(1, 1), name="norm")
     assert str(layout_report(to_channels_last(graph))).splitlines() == [
         "input data: NHWC",
         "output norm_output: NHWC",
         "channels-last convolutions and poolings: 1 of 1",
         "transposes: 2",
-        "  after stem: LRN 'norm' runs channels-first only",
+        "  after stem: Pooling_v1 'norm' runs channels-first only",
         "  after norm_inner: output 'norm_output' is NHWC",
     ]
 

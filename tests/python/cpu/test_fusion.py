@@ -66,7 +66,10 @@ CHAINS = {
         lambda x: F.concat(F.concat(conv(x), x), F.concat(x, x), dim=2),
         "Convolution ConcatChannels ConcatChannels Concat",
     ),
-    "transposes": (lambda x: F.LRN(conv(x), nsize=3), "Convolution MoveChannels LRN MoveChannels"),
+    "transposes": (
+        lambda x: F.Pooling_v1(conv(x), kernel=(1, 1)),
+        "Convolution MoveChannels Pooling_v1 MoveChannels",
+    ),
     "deconvolution": (
         lambda x: F.relu(norm(F.Deconvolution(x, kernel=(2, 2), num_filter=4))),
         "FusedDeconvolution",
@@ -228,7 +231,7 @@ def _pooled(x):
 
 
 @pytest.mark.parametrize("ends", ["channels_last", "unchanged"])
-@pytest.mark.parametrize("build", [_pooled, lambda x: F.LRN(conv(x), nsize=3)])
+@pytest.mark.parametrize("build", [_pooled, lambda x: F.Pooling_v1(conv(x), kernel=(1, 1))])
 def test_the_reasons_for_transposes_change_nothing(build, ends):
     converted = mxpool.to_channels_last(build(F.var("data")), input_layout=ends, output_layout=ends)
     bare = Graph.of(converted).rebuilt(lambda node, inputs: node.replace(inputs, __reason__=None))

@@ -90,6 +90,9 @@ FLOWS = {
     "whole mean": lambda x, r: F.broadcast_div(x, F.mean(F.abs(x))),
     "softmax activation": lambda x, r: F.SoftmaxActivation(x, mode="channel"),
     "sync batch norm": lambda x, r: F.contrib.SyncBatchNorm(x, fix_gamma=False, key=f"layer{r}"),
+    "instance norm": lambda x, r: F.InstanceNorm(x),
+    "group norm": lambda x, r: F.GroupNorm(x, num_groups=2),
+    "L2": lambda x, r: F.L2Normalization(F.L2Normalization(x, mode="channel")) * 9,
     "there and back": lambda x, r: F.relu(x.swapaxes(1, 2)).swapaxes(2, 1),
 }
 
@@ -138,6 +141,8 @@ PLANAR = {
     "region maximum": (lambda x: F.ROIPooling(x, box(), (2, 3), 1), 0),
     "region align": (lambda x: F.contrib.ROIAlign(x, box(), (2, 3), 0.75), 0),
     "position-sensitive": (lambda x: F.contrib.PSROIPooling(x, box(), 1, 1, 2), 0),
+    "LRN": (lambda x: F.LRN(x, nsize=3, alpha=0.1), 0),
+    "colours": (lambda x: F.image.normalize(x.slice_axis(1, 0, 3), (1, 2, 3), (2, 1, 4)), 0),
     "anchors": (anchored, 0),
     "channel shuffle": (
         lambda x: x.reshape((0, -4, 2, -1, -2)).swapaxes(1, 2).reshape((0, -3, -2)),
@@ -147,9 +152,9 @@ PLANAR = {
 }
 #: Functions of an NCHW feature map that get a transpose on each side.
 WRAPPED = {
-    "LRN": lambda x: F.LRN(x, nsize=3),
-    "InstanceNorm": F.InstanceNorm,
-    "L2Normalization": lambda x: F.L2Normalization(x, mode="channel"),
+    "Pooling_v1": lambda x: F.Pooling_v1(x, kernel=(3, 3), pad=(1, 1)),
+    "BatchNorm_v1": F.BatchNorm_v1,
+    "GroupNorm": lambda x: F.GroupNorm(x, output_mean_var=True)[0],
     "tile": lambda x: F.tile(x, (2, 2)),
     "Custom": lambda x: F.Custom(x, op_type="running_total"),
     "BatchNorm": lambda x: F.BatchNorm(x, axis=2),
@@ -241,7 +246,9 @@ def test_predictions_for_each_position_need_no_transpose(shape):
 
 
 def test_decoded_images_need_no_transpose():
-    original = conv(F.image.to_tensor(F.var("data", shape=(2, 5, 7, 3))), name="conv")
+    original = conv(
+        F.image.normalize(F.image.to_tensor(F.var("data", shape=(2, 5, 7, 3))), 0.5, 0.25)
+    )
     with pytest.warns(UserWarning, match="no layer takes 'data' as an image"):
         converted = mxpool.to_channels_last(original)
     with pytest.warns(UserWarning, match="no layer takes 'data' as an image"):
@@ -272,7 +279,7 @@ def test_slow_nodes_are_replaced_when_a_graph_is_compiled(case):
     assert slow in operators(converted) and slow not in operators(fitted)
 
 
-@pytest.mark.parametrize("case", ["reflect pad", "crop", "depth to space"])
+@pytest.mark.parametrize("case", ["reflect pad", "crop", "depth to space", "LRN", "colours"])
 def test_a_gpu_runs_stocks_operator_between_transposes(case):
     original = PLANAR[case][0](F.Pooling(F.var("data"), kernel=(1, 1)))
     converted = Graph.of(mxpool.to_channels_last(original))
@@ -305,7 +312,7 @@ def test_any_other_operator_gets_transposes(case, shape):
 
 
 _KEEP_AXES = {name: WRAPPED[name] for name in WRAPPED if name != "Reshape"} | {
-    name: PLANAR[name][0] for name in ("reflect pad", "depth to space", "nearest", "resize")
+    name: PLANAR[name][0] for name in ("reflect pad", "depth to space", "nearest", "resize", "LRN")
 }
 
 
@@ -316,14 +323,14 @@ def test_an_image_is_known_through_them(case):
 
 
 def test_transposes_between_two_of_them_cancel():
-    x = F.relu(F.LRN(conv(F.var("data")), nsize=3))
-    converted, _ = check_both_ways(conv(F.InstanceNorm(x)), (2, 3, 5, 7))
+    x = F.relu(WRAPPED["Pooling_v1"](conv(F.var("data"))))
+    converted, _ = check_both_ways(conv(F.BatchNorm_v1(x)), (2, 3, 5, 7))
     assert operators(converted).count("transpose") == 2
 
 
 def test_one_transpose_serves_every_reader():
     x = conv(F.var("data"))
-    converted, _ = check_both_ways(F.LRN(x, nsize=3) + F.InstanceNorm(x), (2, 3, 5, 7))
+    converted, _ = check_both_ways(WRAPPED["Pooling_v1"](x) + F.BatchNorm_v1(x), (2, 3, 5, 7))
     assert operators(converted).count("transpose") == 2
 
 
@@ -353,10 +360,20 @@ def test_dropout_shares_its_mask_along_the_same_axes():
 @pytest.mark.parametrize("seed", range(40))
 def test_random_graphs(seed):
     rng = np.random.default_rng(seed)
-    keeping = ("batch norm", "prelu", "softmax", "where", "gate", "channel mean", "norm")
+    keeping = (
+        "batch norm",
+        "prelu",
+        "softmax",
+        "where",
+        "gate",
+        "channel mean",
+        "norm",
+        "instance norm",
+    )
     steps = [
         *(lambda x, name=name: FLOWS[name](x, 2) for name in keeping),
-        *(WRAPPED[name] for name in ("LRN", "InstanceNorm", "Reshape", "BatchNorm")),
+        *(WRAPPED[name] for name in ("BatchNorm_v1", "Reshape", "BatchNorm")),
+        PLANAR["LRN"][0],
         *[lambda x: x.transpose(rng.permutation(4).tolist()), lambda x: conv(x) / 6] * 3,
         lambda x: x + tensors[rng.integers(len(tensors))],
         lambda x: F.broadcast_mul(x, F.mean(tensors[-1], axis=int(rng.integers(4)))),

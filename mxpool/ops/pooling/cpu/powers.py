@@ -1,4 +1,4 @@
-"""Integer powers and roots of vectors. LLVM would take a root one lane at a time, through libm."""
+"""Powers and roots of vectors. LLVM would take a root one lane at a time, through libm."""
 
 from __future__ import annotations
 
@@ -29,6 +29,12 @@ def root(x: Value, degree: int, result: DType) -> Value:
     if result.itemsize == 8:  # a Newton step doubles the digits
         y = y + y * (size / y / power(y, degree - 1) - 1) * (1 / degree)
     return where((size > 0) & (size < math.inf), v.math("copysign", y, x), x)
+
+
+def real_power(x: Value, exponent: Value) -> Value:
+    """Of float32 `x`, which must be positive and finite, or the result is NaN."""
+    y = _exp2(_log2(x.to(F64)) * exponent).to(x.element)
+    return where((x > 0) & (x < math.inf), y, math.nan)
 
 
 def _log2(x: Value) -> Value:
