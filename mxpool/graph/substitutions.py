@@ -74,25 +74,39 @@ def _slices(node: Node, inputs: list[Ref], types: Types) -> list[Ref] | None:
     return [_merged_with_next(f"{node.name}_part{n}", cut, last) for n, cut in enumerate(cuts)]
 
 
+def _is_large_map(node: Node, types: Types) -> bool:
+    data = types[node.inputs[0]]
+    return data.rank == 4 and data.size >= _LEAST_SIZE and data.dtype == "float32"
+
+
 def _upsampling(node: Node, inputs: list[Ref], types: Types) -> Node | None:
     """For a `repeat` of the rows and one of the columns, which stock does element by element."""
-    source, data = inputs[0].node, types[node.inputs[0]]
-    if source.op != node.op or (data.rank, data.dtype) != (4, "float32") or data.size < _LEAST_SIZE:
+    pair = node, inputs[0].node
+    if pair[1].op != node.op or not _is_large_map(node, types):
         return None
-    axes = {each.get("axis", parsing.integer, 0) % 4 for each in (source, node)}
-    scale, other = (each.get("repeats", parsing.integer, 0) for each in (source, node))
-    if axes != {1, 2} or scale != other or scale < 1:
+    axes = {each.get("axis", parsing.integer, 0) % 4 for each in pair}
+    first, second = (each.get("repeats", parsing.integer, 0) for each in pair)
+    if axes != {1, 2} or not first == second > 0:
         return None
-    attributes = {"scale": scale, "sample_type": "nearest", "num_args": 1, "layout": "NHWC"}
-    return apply("UpSampling", node.name, *source.inputs, **attributes).node
+    form = {"sample_type": "nearest", "scale": first, "num_args": 1, "layout": "NHWC"}
+    return apply("UpSampling", node.name, *pair[1].inputs, **form).node
+
+
+def _crop(node: Node, inputs: list[Ref], types: Types) -> Node | None:
+    """For a map that is cut to another's height and width."""
+    axes = {axis % 4 for axis in node.integers("axes")}
+    if axes != {1, 2} or not _is_large_map(node, types) or types[node.inputs[1]].rank != 4:
+        return None
+    return node.replace(inputs, "Crop", axes=None, num_args=2, layout="NHWC")
 
 
 _SUBSTITUTIONS: dict[str, Substitution] = {
     "Convolution": _padding_convolution,
-    "repeat": _upsampling,
     "sum": _pooling,
     "mean": _pooling,
     "SliceChannel": _slices,
+    "repeat": _upsampling,
+    "slice_like": _crop,
 }
 
 

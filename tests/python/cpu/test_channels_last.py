@@ -181,7 +181,7 @@ def test_the_report_reads():
     assert str(layout_report(to_channels_last(graph))).splitlines() == [
         "input data: NHWC",
         "output norm_output: NHWC",
-        "channels-last convolutions and poolings: 1 of 1",
+        "channels-last convolutions and poolings: 1 of 2",
         "transposes: 2",
         "  after stem: Pooling_v1 'norm' runs channels-first only",
         "  after norm_inner: output 'norm_output' is NHWC",

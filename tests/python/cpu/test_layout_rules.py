@@ -266,6 +266,8 @@ SUBSTITUTED = {
     "even pad": (PLANAR["even pad"][0], "Pad"),
     "split attention": (split_attention, "sum"),
     "spatial mean": (lambda x: F.broadcast_mul(x, x.mean((2, 3)).reshape((0, 0, 1, 1))), "mean"),
+    "repeat": (lambda x: x.repeat(2, axis=-1).repeat(2, axis=-2), "repeat"),
+    "slice like": (lambda x: F.slice_like(x, F.Pooling(x, kernel=(3, 2)), (2, 3)), "slice_like"),
     "row mean": (lambda x: x.mean(-2, keepdims=True), "mean"),
     "split": (lambda x: F.concat(*list(F.split(x, 2))[::-1]), "SliceChannel"),
 }

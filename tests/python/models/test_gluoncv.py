@@ -15,6 +15,8 @@ MODELS = {
     "resnet50_v1d": ({}, (3, 3, 64, 96)),
     "se_resnext50_32x4d": ({}, (3, 3, 64, 96)),
     "resnest14": ({}, (2, 3, 64, 96)),
+    "shufflenet_v1": ({}, (2, 3, 224, 224)),
+    "shufflenet_v2": ({}, (2, 3, 224, 224)),
     "psp_resnet50_ade": (_SEGMENTER, (2, 3, 64, 96)),
     "deeplab_resnet50_ade": (_SEGMENTER, (2, 3, 64, 96)),
     "i3d_resnet50_v1_kinetics400": (_SCRATCH, (3, 3, 8, 64, 96)),
