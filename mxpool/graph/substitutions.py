@@ -116,7 +116,7 @@ def may_substitute(graph: Graph) -> bool:
 
 
 def substitute(graph: Graph, context: Context) -> Graph:
-    if context.on_gpu or not context.fuse:
+    if not context.may_fuse:
         return graph
     types = context.types(graph)
 

@@ -16,6 +16,7 @@ def test_narrower_vectors():
     if "+avx2" not in get_host_cpu_features():
         pytest.skip("the other tests already run at the narrowest width")
     suites = [Path(__file__).with_name(f"test_{name}.py") for name in ("arrays", "precision")]
+    suites.append(f"{Path(__file__).with_name('test_large_windows.py')}::test_random_problems")
     chosen = [*suites, "-k", "not test_other_dtypes_match_the_reference"]  # which compiles longest
     runs = []
     for name, target in TARGETS.items():

@@ -82,7 +82,9 @@ class Tiling:
         while (is_large := self._volume > _CACHED_VECTORS) or self.tasks < _TASKS:
             # Neighbouring tiles share a window's reach, which bounds how small one should be.
             spare = [cut.size / cut.least for cut in cuts]
-            if not (axes_to_cut := [n for n in range(RANK) if spare[n] >= (2 if is_large else 4)]):
+            least = 0 if self._volume > _MOST_VECTORS else 2 if is_large else 4
+            axes_to_cut = [n for n in range(RANK) if spare[n] >= least and cuts[n].size > 1]
+            if not axes_to_cut:
                 break
             spare[COLUMNS] /= _LONG_ROWS
             axis = max(axes_to_cut, key=spare.__getitem__)
