@@ -6,7 +6,7 @@ It is written once for a shape, and then run any number of times without Python.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -83,8 +83,9 @@ class Lazy(NamedTuple):
     """An object that is made when its step first runs, and is that step's `Call.handle`."""
 
     create: int = 0  # int create(void** handle, void* argument)
-    argument: int = 0
     destroy: int = 0  # void destroy(void* handle)
+    #: Gives a new argument to each who keeps the step, which they pass to the launch's `release`.
+    argument: Callable[[], int] | None = None
 
 
 class Step(NamedTuple):
@@ -95,6 +96,11 @@ class Step(NamedTuple):
     lazy: Lazy
     #: Neighbouring steps with a number here run side by side: a thread takes all with one number.
     branch: int = 0
+
+    def acquire(self) -> tuple[int, int]:
+        """The function that its keeper must call when done, or 0, and the argument for that."""
+        function, argument = self.launch.release
+        return function, self.lazy.argument() if self.lazy.argument else argument
 
 
 class Cache(NamedTuple):
@@ -138,8 +144,8 @@ class Routine:
         self._condition = When.ALWAYS, 0
         self.steps: list[Step] = []
         self.scratch_bytes = 0
-        self.caches: list[Cache] = []
-        self._owned: set[tuple[int, int]] = set()
+        #: Each with its number.
+        self.caches: dict[Cache, int] = {}
         #: For each array that is some channels of a wider one: the channels of that.
         self.pitches: Mapping[str, int] = {}
         #: Those of `Plan.contained` and `Plan.views` that need no copy, being there already.
@@ -175,8 +181,18 @@ class Routine:
 
     def cache(self, nbytes: int, description: str, weight: str, compared: Sequence[str]) -> Array:
         present = (self[name].number for name in compared if self[name] != NOTHING)
-        self.caches.append(Cache(nbytes, description, self[weight].number, tuple(present)))
-        return Array(Space.CACHE, len(self.caches) - 1)
+        return self._numbered(Cache(nbytes, description, self[weight].number, tuple(present)))
+
+    def _numbered(self, cache: Cache) -> Array:
+        return Array(Space.CACHE, self.caches.setdefault(cache, len(self.caches)))
+
+    def start_with(self, other: Routine) -> None:
+        """For a routine with no steps yet, and another with the same inputs and outputs.
+
+        Their scratch memory overlaps, so the other's steps must leave nothing there that is needed.
+        """
+        self.steps, self.caches = list(other.steps), dict(other.caches)
+        self.scratch_bytes = max(self.scratch_bytes, other.scratch_bytes)
 
     def include(self, part: Routine, turns: Sequence[Turn]) -> None:
         """Adds the steps of a forward routine for each turn, after those that fill its caches."""
@@ -191,10 +207,6 @@ class Routine:
                 is_filled = stale and (caches[output].number < known or turn is not turns[0])
                 if when is When.ADDED or is_filled:
                     continue
-                if launch.release in self._owned:  # by an earlier step, which lives as long
-                    launch = launch._replace(release=(0, 0), held_bytes=0)
-                elif launch.release[0]:
-                    self._owned.add(launch.release)
                 moved = tuple([places[space][n].plus(offset) for space, n, offset in arrays])
                 if stale:
                     filling.append(Step(launch, moved, when, caches[output].number, lazy))
@@ -207,7 +219,5 @@ class Routine:
         weight, *compared = sources = [inputs[number] for number in (cache.weight, *cache.compared)]
         if any(each.space is not Space.INPUT for each in sources):
             return self.allocate(cache.bytes)
-        cache = cache._replace(weight=weight.number, compared=tuple(x.number for x in compared))
-        if cache not in self.caches:
-            self.caches.append(cache)
-        return Array(Space.CACHE, self.caches.index(cache))
+        numbers = tuple([each.number for each in compared])
+        return self._numbered(Cache(cache.bytes, cache.description, weight.number, numbers))

@@ -23,10 +23,9 @@ class Runner:
     def __init__(self, routine: Routine, add: bool = False) -> None:
         """With `add`, the routine adds to its result, which its launches must do themselves."""
         self.routine, self._add = routine, add
-        for step in routine.steps:
-            self._release_with_self(*step.launch.release)
         skipped = When.OVERWRITTEN if add else When.ADDED
-        self._steps = [(s, self._handle(s)) for s in routine.steps if s.when is not skipped]
+        handles = [(step, self._handle(step)) for step in routine.steps]
+        self._steps = [(step, handle) for step, handle in handles if step.when is not skipped]
 
     def run(self, inputs: Sequence[int], outputs: Sequence[int], stream: int = 0) -> None:
         """On the arrays at these addresses."""
@@ -44,7 +43,8 @@ class Runner:
             )
 
     def _handle(self, step: Step) -> int | None:
-        create, argument, destroy = step.lazy
+        (create, destroy, _), (release, argument) = step.lazy, step.acquire()
+        self._release_with_self(release, argument)
         handle = c_void_p()
         if create and not CFUNCTYPE(c_int, c_void_p, c_void_p)(create)(
             ctypes.byref(handle), argument

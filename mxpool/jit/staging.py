@@ -103,7 +103,9 @@ def _run(function: Callable[..., Any], to: ir.IRBuilder, types_: Any, values: An
 
 @cache
 def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> types.Type:
-    """Found by running the function on a scrap module."""
+    """Found by running the function on a scrap module, unless it is declared to have none."""
+    if function.__annotations__.get("return") == "None":
+        return types.none
     llvm = [default_manager.lookup(type_).get_value_type() for type_ in arguments]
     scrap = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), llvm), "scrap")
     return _typeof(_run(function, ir.IRBuilder(scrap.append_basic_block()), arguments, scrap.args))

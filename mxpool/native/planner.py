@@ -6,11 +6,13 @@ MXNet asks on the thread that called it, never on one that runs kernels.
 from __future__ import annotations
 
 import ctypes
+import gc
 import math
 import threading
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -150,27 +152,18 @@ def _step(step: Step) -> protocol.Step:
     libgomp ends the threads that a smaller team leaves out, for the next operator to start again.
     """
     launch, arrays, when, output, lazy, branch = step
-    parallel, resource = (
-        launch.max_threads > 1 and not branch,
-        protocol.Resource(*launch.release, launch.held_bytes),
-    )
+    parallel, (release, argument) = launch.max_threads > 1 and not branch, step.acquire()
     return protocol.Step(
-        launch.entry,
-        launch.arguments,
-        parallel,
-        launch.failure,
-        resource,
-        lazy,
-        when,
-        output,
-        branch,
-        arrays,
+        *(launch.entry, launch.arguments, parallel, launch.failure),
+        protocol.Resource(release, argument, launch.held_bytes),
+        protocol.Lazy(lazy.create, argument, lazy.destroy),
+        *(when, output, branch, arrays),
     )
 
 
 def _record(routine: Routine, passes: int) -> protocol.Routine:
     steps = [*map(_step, routine.steps)]
-    return protocol.Routine(passes, routine.format, routine.scratch_bytes, routine.caches, steps)
+    return protocol.Routine(passes, routine.format, routine.scratch_bytes, [*routine.caches], steps)
 
 
 def _answer(request: bytes) -> bytes:
@@ -185,12 +178,24 @@ def _answer(request: bytes) -> bytes:
     return protocol.encode(f"MXNetError: {message}")
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning and compiling make many brief objects, which would set off full collections."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 _last = threading.local()
 
 
 def _reply(request: int, size: int, reply: Any) -> None:
     try:
-        with team.planning:
+        with team.planning, _without_collections():
             _last.reply = _answer(ctypes.string_at(request, size))
         reply[0] = ctypes.cast(_last.reply, ctypes.c_void_p)
     except BaseException as interruption:  # Ctrl-C, or sys.exit in a signal handler

@@ -13,13 +13,13 @@ from __future__ import annotations
 import ctypes
 import itertools
 import json
-import struct
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mxpool.core.launch import SCRATCH_BYTES, Call
 from mxpool.core.layout import Shape
-from mxpool.core.routine import Array, Cache, Lazy, Pass, Space, When
+from mxpool.core.routine import Array, Cache, Pass, Space, When
 
 #: By MXNet's type flag.
 DTYPES = (
@@ -65,6 +65,12 @@ class Resource(NamedTuple):
     release: int  # a C function, which is called when the plan goes
     address: int
     bytes: int  # that it holds, roughly
+
+
+class Lazy(NamedTuple):
+    create: int
+    argument: int
+    destroy: int
 
 
 class Step(NamedTuple):
@@ -136,15 +142,32 @@ def read_request(request: bytes) -> tuple[str, str, dict[str, Any], dict[str, st
     return name, operator, {key: json.loads(text) for key, text in arguments.items()}, attributes
 
 
-_pack = struct.Struct("q").pack
-
-
 def encode(value: Any) -> bytes:
-    if isinstance(value, bytes | str):
-        data = value.encode(errors="replace") if isinstance(value, str) else value
-        return _pack(len(data)) + data
-    items = b"".join([_pack(item) if isinstance(item, int) else encode(item) for item in value])
-    return items if hasattr(value, "_fields") else _pack(len(value)) + items
+    parts: list[bytes] = []
+    numbers: list[int] = []  # since the last text
+    _flatten([value], numbers, parts)
+    return b"".join((*parts, array("q", numbers)))
+
+
+def _flatten(items: Iterable[Any], numbers: list[int], parts: list[bytes]) -> None:
+    """A plan has thousands of fields, so this makes as few calls as it can."""
+    for item in items:
+        if isinstance(item, int):
+            numbers.append(item)
+        elif type(item) in _ALL_NUMBERS:
+            numbers += item
+        elif isinstance(item, bytes | str):
+            data = item.encode(errors="replace") if isinstance(item, str) else item
+            numbers.append(len(data))
+            parts += (array("q", numbers).tobytes(), data)
+            numbers.clear()
+        else:
+            if not hasattr(item, "_fields"):
+                numbers.append(len(item))
+            _flatten(item, numbers, parts)
+
+
+_ALL_NUMBERS = {Array, Resource, Lazy}
 
 
 def _layouts() -> Iterator[str]:

@@ -128,15 +128,16 @@ class Primitive(Handle):
         arrays = {role: each for role, each in arguments.items() if each != NOTHING}
         if scratch := self.nbytes(dnnl.ARG_SCRATCHPAD):
             arrays[dnnl.ARG_SCRATCHPAD] = routine.allocate(scratch)
-        clone = ctypes.c_void_p()  # belongs to the launch
-        _check(dnnl.call("primitive_desc_clone", ctypes.byref(clone), self), "primitive_desc_clone")
-        description = clone.value or 0
         launch = _execution(tuple(arrays), self.scales)._replace(
-            release=(dnnl.function("primitive_desc_destroy"), description),
-            held_bytes=self.held_bytes,
+            release=(dnnl.function("primitive_desc_destroy"), 0), held_bytes=self.held_bytes
         )
         create, destroy = map(dnnl.function, ("primitive_create", "primitive_destroy"))
-        routine.run(launch, *arrays.values(), lazy=Lazy(create, description, destroy))
+        routine.run(launch, *arrays.values(), lazy=Lazy(create, destroy, self._clone))
+
+    def _clone(self) -> int:
+        clone = ctypes.c_void_p()
+        _check(dnnl.call("primitive_desc_clone", ctypes.byref(clone), self), "primitive_desc_clone")
+        return clone.value or 0
 
 
 @cache

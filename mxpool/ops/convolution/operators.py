@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from mxpool.core.errors import OperatorError
@@ -72,7 +73,8 @@ class Convolution(Operator[p.ConvolutionParams]):
         self, params: p.ConvolutionParams, given: Mapping[str, str]
     ) -> dict[str, Any]:
         unknown = ("weight_layout", *["layout"] * (params.rank == 1))
-        return {k: v for k, v in vars(params).items() if v not in (None, ()) and k not in unknown}
+        values = {each.name: getattr(params, each.name) for each in fields(params)}
+        return {k: v for k, v in values.items() if v not in (None, ()) and k not in unknown}
 
 
 class Deconvolution(Convolution):

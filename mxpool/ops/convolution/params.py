@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from mxpool.core.errors import OperatorError
@@ -66,7 +67,7 @@ class ConvolutionParams(Parameters):
     def rank(self) -> int:
         return len(self.kernel)
 
-    @property
+    @cached_property
     def spans(self) -> Shape:
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilate, strict=True))
 
@@ -76,7 +77,7 @@ class ConvolutionParams(Parameters):
         plain = self.kernel == (3, 3) and self.stride == (1, 1) and not self.transposed
         return plain and self.dilate[0] == self.dilate[1]
 
-    @property
+    @cached_property
     def weight_order(self) -> Layout:
         """The weight's axis order as a data layout: NCHW for OIHW, and NHWC for OHWI."""
         return Layout(self.rank, channels_last=not (self.weight_layout or "").startswith("OI"))

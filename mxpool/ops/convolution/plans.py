@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan
-from mxpool.core.routine import NOTHING, Array, Pass, Routine, whole_lines
+from mxpool.core.routine import NOTHING, Array, Pass, Routine, Space, whole_lines
 from mxpool.core.settings import preference
 from mxpool.jit.sweep import Matrix
+from mxpool.jit.threads import thread_count
 from mxpool.ops.elementwise.plans import FormulaPlan
 from mxpool.ops.elementwise.sums import sum_rows
 from mxpool.ops.norm.epilogue import Epilogue
 from mxpool.ops.norm.params import EpilogueParams
 
 from . import pointwise
-from .direct import Direct
+from .direct import Direct, Forward
 from .gemm.method import Gemm
 from .params import ConvolutionParams
 from .tail import Map, Tail
 from .winograd import method as winograd
 
 _FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
+
+
+@lru_cache(maxsize=1024)
+def _packings(*key: object) -> list[Routine]:
+    """Holds the routine that packs a layer's weights, once it is made. It serves for every size."""
+    return []
 
 
 def _method(params: ConvolutionParams, data: Shape, dtype: DType) -> type[Direct]:
@@ -102,7 +110,21 @@ class ConvolutionPlan(Plan):
         """Packed weights, with any normalization folded in, come from a weight cache."""
         folds = routine["moments"] != NOTHING
         forward = self.method.forward(DTYPES["float32"] if folds else self._bias, tail)
-        bias, scales = routine["bias"], NOTHING
+        key = (self.method.params, self.method.data[-1], self.matrix.dtype, forward.format)
+        packing = _packings(*key, thread_count())
+        if not packing:
+            packing.append(
+                self._packing(Routine(routine.inputs, routine.outputs, Pass.INFER), forward)
+            )
+        routine.start_with(packing[0])
+        packed = Array(Space.CACHE)
+        bias = packed.plus(whole_lines(forward.nbytes)) if folds else routine["bias"]
+        x = Map(routine["data"], self.matrix.dtype, routine.pitches.get("data", 0))
+        forward.run(routine, x, packed, bias)
+
+    def _packing(self, routine: Routine, forward: Forward) -> Routine:
+        """Fills the cache: with the weights, and after them the bias if it is folded."""
+        folds, scales = routine["moments"] != NOTHING, NOTHING
         folding = (self.fused.eps, self.fused.fix_gamma) if folds else ()
         description = repr((self.method.weight_axes, forward.format, folding))
         nbytes = whole_lines(forward.nbytes) + 4 * self.matrix.channels * folds
@@ -112,8 +134,7 @@ class ConvolutionPlan(Plan):
                 bias = packed.plus(whole_lines(forward.nbytes))
                 scales = self._epilogue(routine).fold(routine["bias"], bias)
             forward.pack(routine, routine["weight"], scales, packed)
-        x = Map(routine["data"], self.matrix.dtype, routine.pitches.get("data", 0))
-        forward.run(routine, x, packed, bias)
+        return routine
 
     def backward(self, routine: Routine) -> None:
         dy = self._through_epilogue(routine, self._epilogue(routine))

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mxpool.core.errors import OperatorError
@@ -13,6 +14,9 @@ from mxpool.core.layout import UNKNOWN, Shape
 from mxpool.core.operator import Operator, Signature
 
 from ..use import infer_shapes
+
+#: The members' shapes and routines that are kept. Deep layers see the same few at many image sizes.
+REMEMBERED = 1024
 
 
 class Written(NamedTuple):
@@ -41,16 +45,22 @@ class Kind:
     signature: Signature
 
 
+@lru_cache(maxsize=REMEMBERED)
+def _inferred(kind: Kind, *given: Shape | None) -> list[tuple[str, Shape]]:
+    """The shapes that are new, given those of its inputs and outputs."""
+    names = kind.signature.inputs + kind.signature.outputs
+    known = {name: shape for name, shape in zip(names, given, strict=True) if shape is not None}
+    found = infer_shapes(kind.operator, kind.params, kind.signature, known)
+    return [(name, found[name]) for name in names if found.get(name) != known.get(name)]
+
+
 class Member(NamedTuple):
     kind: Kind
     name: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-
-    @property
-    def tensors(self) -> dict[str, int]:
-        """By the name that its operator has for each."""
-        return dict(zip(self.kind.signature.arrays, self.inputs + self.outputs, strict=False))
+    #: The same, by the name that its operator has for each.
+    tensors: dict[str, int]
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -77,9 +87,9 @@ class Body(NamedTuple):
         counts = [len(kinds[number].signature.outputs) for number, *_ in listed]
         first = inputs = len(dtypes) - sum(counts)
         for (number, name, read), count in zip(listed, counts, strict=True):
-            members.append(
-                Member(kinds[number], name, tuple(read), tuple(range(first, first + count)))
-            )
+            kind, written = kinds[number], tuple(range(first, first + count))
+            tensors = dict(zip(kind.signature.arrays, (*read, *written), strict=False))
+            members.append(Member(kind, name, tuple(read), written, tensors))
             first += count
         return cls(members, inputs, outputs, dtypes)
 
@@ -91,22 +101,13 @@ class Body(NamedTuple):
     def shapes(self, known: Mapping[int, Shape]) -> dict[int, Shape]:
         """All that follows from the members' rules, which may run either way."""
         shapes, before = dict(known), None
-        remembered: dict[tuple[Any, ...], dict[str, Shape]] = {}
         while shapes != before:
             before = dict(shapes)
             for member in self.members:
-                tensors, kind = member.tensors, member.kind
-                given = {
-                    name: shapes[tensor] for name, tensor in tensors.items() if tensor in shapes
-                }
-                if (key := (kind, *given.items())) not in remembered:
-                    with member.blamed():
-                        remembered[key] = infer_shapes(
-                            kind.operator, kind.params, kind.signature, given
-                        )
-                shapes |= {
-                    tensors[k]: shape for k, shape in remembered[key].items() if k in tensors
-                }
+                tensors = member.tensors
+                with member.blamed():
+                    found = _inferred(member.kind, *map(shapes.get, tensors.values()))
+                shapes.update((tensors[name], shape) for name, shape in found)
             if len(shapes) == len(self.dtypes) and not any(UNKNOWN in x for x in shapes.values()):
                 break
         return shapes

@@ -16,6 +16,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mxpool.core.dtypes import itemsize_of
@@ -26,7 +27,7 @@ from mxpool.jit.threads import team_of, thread_count
 
 from ..use import Use
 from . import placement
-from .body import Body, Member
+from .body import REMEMBERED, Body, Kind, Member
 
 #: What a member should read and write in one turn, for that to stay in the cache.
 _CACHED_BYTES = 2 << 20
@@ -53,8 +54,6 @@ class SubgraphPlan(Plan):
 
     def __init__(self, body: Body, known: Mapping[int, Shape]) -> None:
         self._body, self._shapes = body, body.shapes(known)
-        self._uses: dict[tuple[Any, ...], Use] = {}
-        self._routines: dict[tuple[Any, ...], Routine] = {}
 
     def forward(self, routine: Routine) -> None:
         body = self._body
@@ -69,14 +68,10 @@ class SubgraphPlan(Plan):
         return math.prod(shapes[tensor]) * itemsize_of(self._body.dtypes[tensor])
 
     def _use(self, member: Member, shapes: Mapping[int, Shape]) -> Use:
-        """Members that are alike share one."""
-        kind, dtypes = member.kind, tuple(self._body.dtypes[tensor] for tensor in member.inputs)
-        given = tuple(shapes[tensor] for tensor in member.inputs)
-        if (key := (kind, given, dtypes)) not in self._uses:
-            self._uses[key] = Use.of(
-                kind.operator, kind.params, kind.signature, given, dtypes, None
-            )
-        return self._uses[key]
+        given = (
+            tuple(map(known.__getitem__, member.inputs)) for known in (shapes, self._body.dtypes)
+        )
+        return _use(member.kind, *given)
 
     def _batched(self) -> set[int]:
         """The tensors that hold a part for each sample, if the samples are independent."""
@@ -95,7 +90,8 @@ class SubgraphPlan(Plan):
     def _sections(self, pass_: Pass) -> tuple[set[int], list[tuple[list[Member], int]]]:
         """The batched tensors, and each section's members and repeats."""
         members = self._body.members
-        if pass_ is not Pass.INFER or not (batched := self._batched()):
+        several = max(self._shapes[self._body.outputs[0]][:1], default=0) > 1
+        if pass_ is not Pass.INFER or not several or not (batched := self._batched()):
             return set(), [(members, 1)]
         samples, repeats, found = self._shapes[min(batched)][0], 1, []
         threads = thread_count() if samples % thread_count() == 0 else 1
@@ -145,7 +141,7 @@ class SubgraphPlan(Plan):
             pitches = {name: each.pitch for name, each in mine.items() if each.pitch}
             in_place = tuple(name for name, each in mine.items() if each.spares is member)
             with member.blamed():
-                own = self._routine(use, routine.pass_, pitches, in_place)
+                own = _routine(use, routine.pass_, thread_count(), in_place, **pitches)
             hidden = dict(_hidden(member, use, own))
             sizes |= hidden | {tensor: self._nbytes(tensor, shapes) for tensor in member.outputs}
             parts.append(_Part(own, member.inputs, (*member.outputs, *hidden)))
@@ -153,14 +149,20 @@ class SubgraphPlan(Plan):
         inside = {t: (each.whole, each.channel * itemsizes[t]) for t, each in slices.items()}
         _add_parts(routine, parts, sizes, outer, inside)
 
-    def _routine(
-        self, use: Use, pass_: Pass, pitches: Mapping[str, int], in_place: tuple[str, ...]
-    ) -> Routine:
-        if (key := (use, pass_, thread_count(), in_place, *pitches.items())) not in self._routines:
-            serving = use.serving(pass_, differentiated=False)
-            assert serving is not None
-            self._routines[key] = use.routine(serving, pitches=pitches, in_place=in_place)
-        return self._routines[key]
+
+@lru_cache(maxsize=REMEMBERED)
+def _use(kind: Kind, shapes: tuple[Shape, ...], dtypes: tuple[str, ...]) -> Use:
+    return Use.of(kind.operator, kind.params, kind.signature, shapes, dtypes, None)
+
+
+@lru_cache(maxsize=REMEMBERED)
+def _routine(
+    use: Use, pass_: Pass, threads: int, in_place: tuple[str, ...], **pitches: int
+) -> Routine:
+    """For a team of the present size, `threads`."""
+    serving = use.serving(pass_, differentiated=False)
+    assert serving is not None
+    return use.routine(serving, pitches=pitches, in_place=in_place)
 
 
 def _hidden(member: Member, use: Use, routine: Routine) -> Iterator[tuple[Hashable, int]]:
