@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
-#: The most arrays of a call; a counter for each of up to 64 threads, and one that numbers them.
-ARRAYS, COUNTERS = 8, 65
+#: The most arrays of a call, and a counter for each of up to 64 threads.
+ARRAYS, COUNTERS = 8, 64
 #: The most splits that a call's reductions are cut into, and room for a total of each.
 SPLITS, SCRATCH_BYTES = 32, 32 * 512
 #: A GPU's widest load. A launch may ask that every array start at a multiple of it.

@@ -40,21 +40,23 @@ CORES = len(os.sched_getaffinity(0))
 
 
 @staged
-def _next_number(call: Value, counter: Value, regions: Value) -> Value:
+def _next_number(call: Value, region: Value, regions: Value) -> Value:
     """The counters are spread out, since a cache line takes long to pass between cores."""
-    spacing = v.constant(COUNTERS - 1, I64) // regions
-    return memory.fetch_increment(memory.address(call, I64, WORD["counters"], counter * spacing))
+    spacing = v.constant(COUNTERS, I64) // regions
+    return memory.fetch_increment(memory.address(call, I64, WORD["counters"], region * spacing))
 
 
 @staged
 def _sizes(call: Value) -> tuple[Value, Value]:
     """The number of tasks, and of regions."""
-    return header_of(call).tasks, v.minimum(word(call, WORD["threads"]), COUNTERS - 1)
+    return header_of(call).tasks, v.minimum(word(call, WORD["threads"]), COUNTERS)
 
 
 @staged
-def _thread_number(call: Value) -> Value:
-    return v.call_at(header_of(call).thread_number, I32).to(I64)
+def thread_number(call: Value) -> Value:
+    """In the launch's own team. A lone thread is 0, even if it is part of another."""
+    number = v.call_at(header_of(call).thread_number, I32).to(I64)
+    return v.where(word(call, WORD["threads"]) > 1, number, 0)
 
 
 @staged
@@ -76,7 +78,7 @@ def work_through(call: Any) -> None:
     """
     tasks, regions = _sizes(call)
     shares = regions * _SHARES_PER_REGION
-    home = _thread_number(call)
+    home = thread_number(call)
     for turn in range(regions):
         region = (home + turn) % regions
         taken = _next_number(call, region, regions)

@@ -100,7 +100,7 @@ struct Call {
   void* stream;
   int64_t threads, status;
   const void* arrays[8];
-  int64_t counters[65], arrivals[16];
+  int64_t counters[64], arrivals[16];
   void* scratch;
   MXPOOL_FIELDS(arguments, handle, add, stream, threads, status, arrays, counters, arrivals,
                 scratch)

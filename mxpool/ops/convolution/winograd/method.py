@@ -17,7 +17,7 @@ from mxpool.jit import team
 from mxpool.jit.compiler import native
 from mxpool.jit.isa import lanes, target
 from mxpool.jit.sweep import Matrix
-from mxpool.jit.threads import thread_count, thread_number_address
+from mxpool.jit.threads import thread_count
 from mxpool.jit.vector import round_up
 from mxpool.ops.elementwise.activation import Activation
 from mxpool.ops.elementwise.sums import sum_rows
@@ -160,7 +160,7 @@ class TiledConvolution(NamedTuple):
         tasks = math.prod(map(ceil_div, (self.tiles, self.source[-1], self.result[-1]), task))
         pad = ((self.result[axis] - self.source[axis]) // 2 + self.dilation for axis in (1, 2))
         args = Arguments(
-            *(thread_number_address(), self.tiles, *self.grid),
+            *(self.tiles, *self.grid),
             *(*self.source[1:], *pad, *self.result[1:], self.dilation, *pitches),
             *(flipped, *task, *scratch),
         )._replace(reals=activation[:4])

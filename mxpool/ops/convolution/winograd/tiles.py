@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from mxpool.core.launch import WORD
 from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.arguments import table_of, unpack
 from mxpool.jit.control import counting
 from mxpool.jit.isa import lanes
-from mxpool.jit.memory import word
 from mxpool.jit.staging import staged
-from mxpool.jit.vector import F32, I32, I64, Operand, Value
+from mxpool.jit.team import thread_number
+from mxpool.jit.vector import F32, I64, Operand, Value
 
 from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, B, Grid, at, load, sandwich
 
@@ -30,7 +29,6 @@ Place = tuple[Value, Value, Value]
 
 
 class Arguments(NamedTuple):
-    thread_number: Any  # the address of omp_get_thread_num
     tiles: Any
     tile_rows: Any
     tile_columns: Any
@@ -74,13 +72,11 @@ class Frame(NamedTuple):
 def open_frame(call: Value) -> Frame:
     """The step's first array is the scratch memory of all threads."""
     args, (scratch, *arrays) = unpack(Arguments, call)
-    thread = v.call_at(args.thread_number, I32).to(I64)
-    thread = v.where(word(call, WORD["threads"]) > 1, thread, 0)
     return Frame(
         args._replace(reals=tuple(each.to(F32) for each in args.reals)),
         table_of(call, args.zeros, F32),
         tuple(arrays[:5]),
-        at(scratch, thread * args.thread_floats),
+        at(scratch, thread_number(call) * args.thread_floats),
     )
 
 
