@@ -134,6 +134,10 @@ class Direct:
         role = dnnl.ARG_WEIGHTS
         return Forward(primitive.format(role).name, primitive.nbytes(role), pack, run)
 
+    def inference(self, bias: DType | None, tail: Tail) -> Forward:
+        """The same, for weights that are packed once and kept."""
+        return self.forward(bias, tail)
+
     def forward_once(
         self, routine: Routine, tail: Tail, x: Array, weight: Array, bias: Array
     ) -> None:

@@ -109,7 +109,7 @@ class ConvolutionPlan(Plan):
     def _infer(self, routine: Routine, tail: Tail) -> None:
         """Packed weights, with any normalization folded in, come from a weight cache."""
         folds = routine["moments"] != NOTHING
-        forward = self.method.forward(DTYPES["float32"] if folds else self._bias, tail)
+        forward = self.method.inference(DTYPES["float32"] if folds else self._bias, tail)
         key = (self.method.params, self.method.data[-1], self.matrix.dtype, forward.format)
         packing = _packings(*key, thread_count())
         if not packing:

@@ -1,7 +1,7 @@
 """Convolution as an implicit matrix product: positions by filters, summed over taps and channels.
 
 The data is read where it lies, and any formula is applied to a result while it is in its register.
-No code depends on a size. The same kernel is a deconvolution, and the data's gradient of both.
+No code depends on a size. The same kernel is a deconvolution.
 
     regions  cuts the output into rectangles whose positions all have the same taps
     kernel   multiplies a register block and finishes it

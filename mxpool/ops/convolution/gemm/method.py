@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -14,7 +14,7 @@ from mxpool.backends.onednn import library as dnnl
 from mxpool.backends.onednn.primitives import reorder, tensor
 from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.layout import Shape, ceil_div, strides_of
-from mxpool.core.routine import NOTHING, Array, Routine
+from mxpool.core.routine import Array, Routine
 from mxpool.jit import team
 from mxpool.jit.compiler import native
 from mxpool.jit.isa import lanes, target
@@ -197,7 +197,7 @@ def _planar(items: Sequence[int], filler: int, at: int = 0) -> Shape:
 
 
 class Gemm(Direct):
-    """A pass that the kernel cannot take stays oneDNN's."""
+    """For inference, and a depthwise layer's weight gradient. In the rest oneDNN is as quick."""
 
     def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         super().__init__(params, data, dtype)
@@ -216,10 +216,10 @@ class Gemm(Direct):
         self._product = Product(data, result, windows, params.transposed, params.num_group, dtype)
         self.reads_slices = self._product.is_possible()
 
-    def forward(self, bias: DType | None, tail: Tail) -> Forward:
+    def inference(self, bias: DType | None, tail: Tail) -> Forward:
         product = self._product
         if not product.is_possible():
-            return super().forward(bias, tail)
+            return super().inference(bias, tail)
 
         def pack(routine: Routine, *arrays: Array) -> None:
             product.pack(routine, self.grouped_axes, self.weight_dtype, *arrays)
@@ -229,19 +229,6 @@ class Gemm(Direct):
 
         name = f"panels {product.lane_group} {product.has_pairs}"
         return Forward(name, product.packed_bytes, pack, run)
-
-    def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
-        """The transposed product, in which the filters and the channels change places."""
-        forward = self._product
-        back = replace(
-            forward, source=forward.result, result=forward.source, transposed=not forward.transposed
-        )
-        if not back.is_possible() or back.lane_group != forward.lane_group:
-            return super().data_gradient(routine, dy, weight, dx)
-        dims, strides = ((each[0], each[2], each[1], *each[3:]) for each in self.grouped_axes)
-        packed = routine.allocate(back.packed_bytes)
-        back.pack(routine, (dims, strides), self.weight_dtype, weight, NOTHING, packed)
-        back.run(routine, None, Tail(Map(dx, self.dtype)), Map(dy, self.dtype), packed, NOTHING)
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
         product = self._product

@@ -184,6 +184,7 @@ class Winograd(Gemm):
         #: Of one group.
         self._to_output = TiledConvolution(x, y, params.dilate[0])
         self._to_data = TiledConvolution(y, x, params.dilate[0])
+        self._pays = self._to_output.pays() and self.weight_dtype == dtype
 
     def _formats(self, back: bool) -> tuple[Handle, Handle]:
         """A group's weights as stored and as packed. Going back, channels and filters swap."""
@@ -215,8 +216,11 @@ class Winograd(Gemm):
         for group in range(groups):
             tiled.convolve(routine, back, activation, pitches, *_of_group(group, arrays, steps))
 
+    def inference(self, bias: DType | None, tail: Tail) -> Forward:
+        return self.forward(bias, tail) if self._pays else super().inference(bias, tail)
+
     def forward(self, bias: DType | None, tail: Tail) -> Forward:
-        if not self._to_output.pays() or bias not in (None, self.dtype):
+        if not self._pays:
             return super().forward(bias, tail)
 
         def pack(routine: Routine, *arrays: Array) -> None:
@@ -240,7 +244,7 @@ class Winograd(Gemm):
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
         plain = self.params.num_group == self._to_output.dilation == 1
-        if not (plain and self._to_output.has_whole_vectors and self._to_output.pays()):
+        if not (plain and self._to_output.has_whole_vectors and self._pays):
             return super().weight_gradient(routine, dy, x, d_weight)
         stored, blocked = self._formats(back=False)
         packed = self._to_output.correlate(routine, x, dy)
