@@ -12,7 +12,7 @@ test: .venv/.dev-installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" ci/runtime_functions.sh sanity_check unittest_gpu unittest_cpu
 
 # For example: make bench ARGS="kinds --only NHWC"
-bench: .venv/.installed .venv-peers/.installed
+bench: .venv/.bench-installed .venv-peers/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS) --peers .venv-peers/bin/python
 
 clean:
@@ -28,7 +28,13 @@ clean:
 	$(BIN)/pip install --quiet --editable ".[cpu,dev]"
 	touch .venv/.installed $@
 
-.venv-peers/.installed: benchmarks/requirements.txt
+.venv/.bench-installed: $(BUILD_INPUTS) benchmarks/requirements-mxnet.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[cpu]" --requirement benchmarks/requirements-mxnet.txt
+	touch .venv/.installed $@
+
+.venv-peers/.installed: benchmarks/requirements.txt benchmarks/requirements-no-deps.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	.venv-peers/bin/pip install --quiet --no-deps --requirement benchmarks/requirements-no-deps.txt
 	touch $@
