@@ -15,7 +15,7 @@ import mxnet as mx
 from .core.operator import Operator
 from .gluon import hand_written
 from .graph import cached_op, executors, onnx_export, onnx_maps, plotting, quantization
-from .native import loader, planner, registration, workarounds
+from .native import loader, planner, registration, updater, workarounds
 from .ops.registry import OPERATORS
 
 
@@ -133,6 +133,11 @@ PATCHES = (
         "mxnet.base.error_types",
         "Ctrl-C during planning must reach the caller through MXNet",
         partial(mx.base.register_error, "InterruptedError", planner.interruption),
+    ),
+    _wrap(
+        "mxnet.optimizer.Updater.__call__",
+        updater.update,
+        "SGD, NAG and Adam take several times as long as their memory traffic needs",
     ),
     # Channels-last graphs
     _wrap("mxnet.ndarray.CachedOp", lambda _: cached_op.CachedOp, _FITTED),

@@ -20,6 +20,7 @@ from .graph.files import read_graph
 from .graph.ir import Graph
 from .graph.layout.inputs import input_names
 from .jit import cache, compiler
+from .ops.optimizer.params import STATES, Settings
 
 #: Between them they have the kinds of layer of all the zoo's models.
 USUAL = (
@@ -45,6 +46,13 @@ def _plan(symbol: Any, shape: Shape, train: bool) -> None:
     symbol.simple_bind(mx.cpu(), "write" if train else "null", **{data: shape})
 
 
+def _plan_updates() -> None:
+    settings = mx.nd.zeros((1, len(Settings._fields)))
+    for rule, states in STATES.items():
+        arrays = (mx.nd.zeros(1) for _ in ("grad", "weight", *states))
+        mx.nd.contrib.UpdateWeights(settings, *arrays, rule=rule, num_weights=1)
+
+
 def warm(models: Sequence[str], shapes: Sequence[Shape], train: bool, dtype: str | None) -> str:
     """Says what the cache now holds. With `shapes`, each must fit each model's first input."""
     accelerate(dtype=dtype or "float32")
@@ -65,6 +73,8 @@ def warm(models: Sequence[str], shapes: Sequence[Shape], train: bool, dtype: str
                     raise GraphError(f"{model} does not take {shape}: {cause_of(error)}") from None
     if unfitted:
         raise GraphError(f"give --shape, since no usual image fits {', '.join(sorted(unfitted))}")
+    if train:
+        _plan_updates()
     folders = " or ".join(map(str, cache.folders()))
     if not all(map(cache.load, compiler.used)):
         raise OSError(f"the kernels could not be written to {folders}; set NUMBA_CACHE_DIR")

@@ -13,12 +13,14 @@ from .movement.borders import Crop, Pad
 from .movement.operators import ConcatChannels, DepthToSpace, MoveChannels, SpaceToDepth
 from .norm.forms import LRN, GroupNorm, ImageNormalize, InstanceNorm, L2Normalization
 from .norm.operators import FusedBatchNorm
+from .optimizer.operators import UpdateWeights
 from .pooling.operators import AdaptiveAvgPooling2D, MaxUnpool, Pooling
 from .regions.operators import PSROIPooling, ROIAlign, ROIPooling
 from .resize.operators import BilinearResize2D, UpSampling
 from .subgraph.operators import FusedSubgraph
 
 _ALL: tuple[Operator[Any], ...] = (
+    UpdateWeights(),
     *(Pooling(), AdaptiveAvgPooling2D(), MaxUnpool()),
     *(ROIPooling(), ROIAlign(), PSROIPooling(), BilinearResize2D(), UpSampling()),
     *(Convolution(), Deconvolution(), FusedConvolution(), FusedDeconvolution()),

@@ -1,0 +1,40 @@
+// What native/updater.py would need a call per array for, or has no call for.
+#include <dmlc/strtonum.h>
+
+#include <cstring>
+
+#include "../abi/abi.h"
+
+namespace mxpool {
+
+using mxnet::NDArray;
+
+// The elements of all the arrays, or 0 unless each is dense float32 on the CPU and has some.
+MXPOOL_EXPORT size_t mxpool_count_floats(const NDArray* const* arrays, int count) {
+  size_t total = 0;
+  for (int index = 0; index < count; ++index) {
+    const NDArray& array = *arrays[index];
+    if (array.is_none() || array.storage_type() != mxnet::kDefaultStorage ||
+        array.dtype() != mshadow::kFloat32 || array.ctx().dev_mask() != mxnet::Context::kCPU ||
+        array.shape().ndim() < 1 || !mxnet::shape_is_known(array.shape()) ||
+        array.shape().Size() == 0) {
+      return 0;
+    }
+    total += array.shape().Size();
+  }
+  return total;
+}
+
+// A new matrix on the device of `beside`. MXNet's own copy would wait for its busy engine thread.
+MXPOOL_EXPORT NDArray* mxpool_new_matrix(const float* values, int rows, int columns,
+                                         const NDArray* beside) {
+  const auto context = mxnet::Context::CPU(beside->ctx().dev_id);
+  auto* matrix = new NDArray({rows, columns}, context, false, mshadow::kFloat32);
+  std::memcpy(matrix->data().dptr_, values, sizeof(float) * rows * columns);
+  return matrix;
+}
+
+// As an operator reads a float parameter, which is not always to the nearest float.
+MXPOOL_EXPORT float mxpool_parse_float(const char* text) { return dmlc::strtof(text, nullptr); }
+
+}  // namespace mxpool
