@@ -25,7 +25,7 @@ from mxpool.jit.vector import I64, Value
 
 from .taps import Span, Tap, line_sum, weighted_sum
 
-#: Elements by which loads along rows are prefetched, unless the next planes are nearer.
+#: Elements by which rows are prefetched, unless the next planes are nearer.
 _AHEAD = 512
 
 
@@ -130,9 +130,11 @@ def _along_rows(key: KernelKey, call: Value, task_images: Value, rows: list[Valu
     """
     (args, arrays), real = unpack(Arguments, call), memory.ELEMENTS[key.dtype]
     width, unroll = lanes_of(real), target().unroll
-    ahead = v.where(args.source_image > _AHEAD, _AHEAD, unroll * args.source_image)
     picks = table_of(call, args.picks, ir.IntType(v.bits(real)))
     weights = table_of(call, args.weights, picks.type.pointee if key.has_factors else real)
+
+    def ahead(image: Value) -> Value:
+        return v.where(image > _AHEAD, _AHEAD, unroll * image)
 
     def add_terms(total: Variable, window: Tap, line: Value, factors: Value | None = None) -> None:
         """With a row of `factors`, a term's weights pick among those."""
@@ -151,7 +153,7 @@ def _along_rows(key: KernelKey, call: Value, task_images: Value, rows: list[Valu
             block, mixed = Block(window.offset, width, used=inside), Variable(zeros)
             with row.taps() as tap:
                 line = block.load(place := memory.advanced(sources, tap.offset))
-                memory.prefetch(memory.advanced(place, window.offset, ahead))
+                memory.prefetch(memory.advanced(place, window.offset, ahead(args.source_image)))
                 if key.has_factors:
                     factors = Block(tap.second_offset, width, used=args.filter_side).load(filters)
                     add_terms(total, window, line, factors)
@@ -173,6 +175,7 @@ def _along_rows(key: KernelKey, call: Value, task_images: Value, rows: list[Valu
             with counting(0, args.width, width) as x:
                 block = Block(x, width, used=v.minimum(args.width - x, width))
                 place = memory.advanced(results, y * args.result_row)
+                memory.prefetch(memory.advanced(place, x, ahead(args.result_image)))
                 _store(args, block, place, vector_of(sources, filters, row, x // width))
 
     first = task_images * unroll
