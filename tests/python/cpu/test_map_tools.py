@@ -14,6 +14,7 @@ from driving import Layer
 from map_cases import KINDS, MODES, case, function, in_layout, run
 from mxnet.contrib import amp
 from mxnet.contrib.quantization import quantize_net
+from processes import ROOT
 
 import mxpool
 from mxpool.gluon import nn
@@ -184,3 +185,8 @@ def test_lower_precision_around_the_operator(name, tool):
         data = mx.gluon.data.DataLoader(mx.gluon.data.ArrayDataset(x, x), 2)
         lower = quantize_net(net, calib_data=data, calib_mode="naive", logger=logging.getLogger())
     assert 0 < np.abs(numbers(lower(x)) - expected).max() <= 0.05 * np.abs(expected).max()
+
+
+def test_the_manuals_example():
+    page = (ROOT / "docs/regions.md").read_text()
+    exec(page.split("```python\n")[1].split("```")[0], {})
