@@ -1,7 +1,6 @@
 """What region pooling and resizing have in common, checked against stock in another process."""
 
 import json
-import os
 import pickle
 
 import map_cases
@@ -21,17 +20,21 @@ from mxpool.jit.threads import team_of
 from mxpool.ops.registry import OPERATORS
 from mxpool.ops.use import Use
 
-SEEDS = int(os.environ.get("MAP_SEEDS", 12))
 EACH_KIND = pytest.mark.parametrize("kind", KINDS)
 EACH_LAYOUT = pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 LINEAR = ("ROIAlign", "PSROIPooling", "BilinearResize2D", "nearest", "concat", "sum")
 
 
 @pytest.fixture(scope="module")
-def stock(tmp_path_factory):
+def stock(request, tmp_path_factory):
+    seeds = 120 if request.config.getoption("--soak") else 10
     path = tmp_path_factory.mktemp("stock") / "results.pickle"
-    python(map_cases.__file__, path, SEEDS, "float32", "float64", "float16")
+    python(map_cases.__file__, path, seeds, "float32", "float64", "float16")
     return pickle.loads(path.read_bytes())
+
+
+def seeds_of(stock):
+    return sorted({seed for _, seed, _ in stock})
 
 
 def assert_same(result, expected, given, layout, dtype="float32"):
@@ -66,7 +69,7 @@ def fenced(given, layout, at_end):
 @EACH_LAYOUT
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_values_and_gradients_are_stocks(stock, kind, layout, dtype):
-    for seed in range(SEEDS):
+    for seed in seeds_of(stock):
         given = case(kind, seed)
         assert_same(run(given, dtype, layout), stock[kind, seed, dtype], given, layout, dtype)
 
@@ -74,13 +77,15 @@ def test_values_and_gradients_are_stocks(stock, kind, layout, dtype):
 @EACH_KIND
 @EACH_LAYOUT
 def test_kernels_stay_inside_their_arrays(stock, kind, layout):
-    for seed in range(SEEDS):
+    for seed in seeds_of(stock):
         result = fenced(given := case(kind, seed), layout, at_end=seed % 4 > 0)
         assert_same(result, stock[kind, seed, "float32"], given, layout)
 
 
 @pytest.mark.parametrize("isa", NARROWER_VECTORS)
-def test_narrower_vectors(stock, isa, tmp_path):
+def test_narrower_vectors(stock, isa, tmp_path, request):
+    if isa == "SSE41" and not request.config.getoption("--soak"):
+        pytest.skip("it compiles longest, so it runs with --soak")
     if "+avx512f" not in get_host_cpu_features():
         pytest.skip("the other tests already run on narrow vectors")
     (path := tmp_path / "stock.pickle").write_bytes(pickle.dumps(stock))
@@ -96,7 +101,7 @@ def test_narrower_vectors(stock, isa, tmp_path):
 
 @pytest.mark.parametrize("kind", ["ROIPooling", "PSROIPooling"])
 def test_float16_boxes_have_stocks_edges(stock, kind):
-    for seed in range(SEEDS):
+    for seed in seeds_of(stock):
         given = case(kind, seed)
         assert_same(run(given, "float16"), stock[kind, seed, "float16"], given, "NCHW", "float16")
 
