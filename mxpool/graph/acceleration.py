@@ -7,9 +7,11 @@ slow down, stays as it is, and the report says why.
 from __future__ import annotations
 
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
 from mxpool.core.layout import Shape
+from mxpool.core.routine import Pass
 from mxpool.ops.convolution.operators import Convolution, Deconvolution
 
 from . import estimates, precision
@@ -87,7 +89,7 @@ def _rewritten(graph: Graph, context: Context) -> Graph:
         raise _Declined("it is partitioned for inference, but its gradient may be asked for")
     prepared = precision.replace_amp_casts(graph, context)
     prepared = prepared.rebuilt(lambda node, inputs: _inlined(graph, node, inputs))
-    prepared = prepared.rebuilt(_keeping_random_order)
+    prepared = prepared.rebuilt(partial(_keeping_random_order, context))
     # With no variable named as an input, none is looked for: each keeps its order in any case.
     variables = Variables([], _ranks_only(graph, context))
     symbol = rewrite(prepared.symbol(), Goal(True, "unchanged", "unchanged"), variables).symbol
@@ -114,9 +116,11 @@ def _inlined(graph: Graph, node: Node, inputs: list[Ref]) -> list[Ref] | None:
     return [output]
 
 
-def _keeping_random_order(node: Node, inputs: list[Ref]) -> Node | None:
+def _keeping_random_order(context: Context, node: Node, inputs: list[Ref]) -> Node | None:
     """Random numbers are dealt out in memory order, and a seed must give stock's."""
-    if node.op == "Dropout" or (node.op == "LeakyReLU" and node.attrs.get("act_type") == "rrelu"):
+    may_train = context.forward_passes != (Pass.INFER,)
+    drops = node.op == "Dropout" and (may_train or node.attrs.get("mode") == "always")
+    if drops or (node.op == "LeakyReLU" and node.attrs.get("act_type") == "rrelu"):
         return node.replace(inputs, None, **{KEEPS_ORDER: True})
     return None
 

@@ -5,10 +5,10 @@ import mxnet as mx
 import pytest
 
 import mxpool
+from mxpool.core.routine import Pass
+from mxpool.graph.acceleration import accelerate
 from mxpool.graph.context import Context
 from mxpool.graph.ir import Graph
-from mxpool.graph.layout.builder import REASON
-from mxpool.graph.pipeline import fit
 
 _OWN = "the model itself transposes it"
 #: Each model's outputs that are images, and the operators that read a map once it is flattened.
@@ -48,7 +48,12 @@ def test_converted(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_accelerated(name):
     images, flattening = MODELS[name]
-    context = Context(False, {"data": (1, 3, 480, 480)}, {"data": "float32"}, accelerate=True)
-    fitted = fit(Graph.of(graph_of(name)), context)
-    assert context.accelerated
-    assert sum(REASON in node.attrs for node in fitted.nodes) == 1 + images + len(flattening)
+    context = Context(False, {"data": (1, 3, 480, 480)}, {"data": "float32"})
+    context.forward_passes = (Pass.INFER,)  # in training, dropout draws its mask channels-first
+    original = Graph.of(graph_of(name))
+    rewritten = accelerate(original, context)
+    assert rewritten is not original
+    transposes = mxpool.layout_report(rewritten.symbol()).transposes
+    entering, *others = (each for each in transposes if each.reason != _OWN)
+    assert entering.readers == ("Convolution",)
+    assert [each.readers for each in others] == [()] * images + [(op,) for op in flattening]
