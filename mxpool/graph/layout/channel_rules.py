@@ -52,7 +52,7 @@ class Windowed(Rule):
         old = declared_layout(visit.node, len(visit.data.axes))
         if old is None:
             return visit.unchanged("has data of unknown rank; give it a layout")
-        new = Layout(old.rank, visit.builder.last)
+        new = self.new_layout(visit, old)
         order, because = ax.moving_channels(old, new.channels_last), f"runs in {new}"
         arranged = [visit.stored(tensor, order, because) for tensor in visit.operands[: self.count]]
         if order:
@@ -61,6 +61,9 @@ class Windowed(Rule):
             node = visit.node.replace(visit.inputs(arranged, because))
         axes = ax.with_unit(ax.of_layout(old), self.unit_axes(visit, old), True)
         return visit.results(node, axes, order)
+
+    def new_layout(self, visit: NodeVisit, old: Layout) -> Layout:
+        return Layout(old.rank, visit.builder.last)
 
     def in_new_layout(
         self, visit: NodeVisit, arranged: list[Ref], old: Layout, new: Layout
@@ -99,6 +102,12 @@ def _output_size(node: Node) -> tuple[int | None, ...]:
 
 
 class PoolingRule(Windowed):
+    def new_layout(self, visit: NodeVisit, old: Layout) -> Layout:
+        """One pixel is the same in either layout, so it is not worth transposing a map for."""
+        data, is_global = visit.data, len(self.unit_axes(visit, old)) == old.rank
+        is_first = ax.is_spatial(data.axes) and not data.order and not old.channels_last
+        return old if is_global and is_first else super().new_layout(visit, old)
+
     def in_new_layout(
         self, visit: NodeVisit, arranged: list[Ref], old: Layout, new: Layout
     ) -> Node:

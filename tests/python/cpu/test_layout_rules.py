@@ -352,6 +352,12 @@ def test_a_single_pixel_needs_no_transpose_before_dense():
     assert operators(back) == operators(original)
 
 
+def test_a_channels_first_map_is_pooled_to_a_pixel_where_it_lies():
+    pooled = F.Pooling(WRAPPED["Pooling_v1"](conv(F.var("data"))), global_pool=True)
+    converted, _ = check_both_ways(conv(pooled, size=1), (2, 3, 5, 7))
+    assert operators(converted).count("transpose") == 1
+
+
 def test_dropout_shares_its_mask_along_the_same_axes():
     x = F.Dropout(F.Pooling(F.var("data"), kernel=(1, 1)), p=0.5, axes=(2, 3), mode="always")
     (y,) = mxpool.to_channels_last(x).eval(data=mx.nd.ones((8, 8, 8, 8)))
