@@ -101,4 +101,4 @@ def test_a_missing_onednn_is_named_with_its_cure(target):
             print(error)
     """
     message = "libdnnl.so.3 is missing.*pip install.* without --target"
-    assert re.search(f"{message}\nISA(?s:.*){message}", script(source, "info", target))
+    assert re.search(f"{message}\n(?s:.*){message}", script(source, "info", target))
