@@ -52,7 +52,7 @@ def resnet(weights):
         if f"{block}.downsample.0.weight" in weights:
             x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
         x = (y + x).relu()
-    x = mx.sym.Pooling(x, kernel=(1, 1), global_pool=True, pool_type="avg")
+    x = mx.sym.Pooling(x, kernel=(1, 1), global_pool=True, pool_type="avg").flatten()
     return mx.sym.FullyConnected(x, *variables("fc", "weight", "bias"), num_hidden=1000)
 
 

@@ -96,7 +96,7 @@ unittest_models() {
 
 # The long versions of the fuzzers and the load tests.
 soak() {
-    python -m pytest -q tests/python/cpu/test_{faults,fuzz}.py --soak
+    python -m pytest -q tests/python/cpu/test_{faults,fuzz,maps}.py --soak
     python tests/python/common/damage.py 100000 "${SEED:-1}"
     MXNET_SUBGRAPH_VERBOSE=0 python tests/python/common/routes.py 0 5000
     MXNET_SUBGRAPH_VERBOSE=0 python tests/python/common/routes.py 5000 7000 accelerate
@@ -115,7 +115,7 @@ address_sanitizer() {
     # Python looks in the current folder first, so the tests start in that copy.
     (cd "$work/site" && ASAN_OPTIONS=detect_leaks=0 \
         LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \
-        python -m pytest -q "$OLDPWD"/tests/python/cpu/test_{operator,known_cases,onednn_formats,second_order,unpool,convolution,fused_layers,foreign_memory,stock_faults}.py)
+        python -m pytest -q "$OLDPWD"/tests/python/cpu/test_{operator,known_cases,onednn_formats,second_order,unpool,convolution,fused_layers,subgraph,optimizer,foreign_memory,stock_faults}.py)
     rm -rf "$work"
 }
 
@@ -139,7 +139,7 @@ upstream_tests() {
     mkdir "$work/tests"
     cp -r "${MXNET_SOURCE:?}/tests/python" "$work/tests"  # where they cannot find the tree's own mxnet
     run() { (cd "$work" && PYTHONPATH=$shims python -m pytest -q -rfEs -W ignore -p with_mxpool "$@") || failed=1; }
-    run tests/python/unittest/test_{operator,numpy_op}.py -k "pool and not roi"
+    run tests/python/unittest/test_{operator,numpy_op}.py -k "(pool or roi or upsampling or bilinear_resize) and not deformable and not rroi"
     for suite in unittest/test_gluon{,_contrib,_model_zoo} quantization/test_quantization \
         mkl/test_{mkldnn,bf16_operator,contrib_amp,subgraph,quantization_mkldnn}; do
         run "tests/python/$suite.py" -k "not quantized_rnn"  # which fails without the plugin too

@@ -13,6 +13,7 @@ from models import assert_near, last, noise, operators, randomize
 from mxnet.contrib import amp
 from mxnet.gluon import nn
 from processes import python
+from sklearn.datasets import load_digits
 
 import mxpool
 from mxpool.core.routine import Pass
@@ -146,6 +147,33 @@ def test_float32_weights_get_float32_gradients(op, shape, params):
     dtypes = ("bfloat16", "bfloat16", "float32", "float32")
     for actual, expected, dtype in zip(found["bfloat16"], found["float32"], dtypes, strict=True):
         assert_close(actual, expected, dtype)
+
+
+@needs_bfloat16
+def test_digits_are_learnt_as_well_as_in_float32():
+    digits, accuracy = load_digits(), {}
+    x, label = mx.nd.array(digits.images[:, None] / 16), mx.nd.array(digits.target)
+    for dtype in ("float32", "bfloat16"):
+        mx.random.seed(0)
+        net = nn.HybridSequential()
+        for stride in (1, 1, 2):
+            net.add(nn.Conv2D(16, 3, stride, 1), nn.BatchNorm(), nn.Activation("relu"))
+        net.add(nn.Dense(10))
+        net = mxpool.to_channels_last(net, input_layout="unchanged", dtype=dtype)
+        net.initialize(mx.init.Xavier())
+        net.hybridize()
+        trainer = mx.gluon.Trainer(
+            net.collect_params(), "sgd", {"momentum": 0.9, "learning_rate": 0.05}
+        )
+        for start in [*range(0, 1400, 50)] * 5:
+            with mx.autograd.record():
+                loss = mx.nd.softmax_cross_entropy(
+                    net(x[start : start + 50]), label[start : start + 50]
+                )
+            loss.backward()
+            trainer.step(50)
+        accuracy[dtype] = (net(x[1400:]).argmax(1) == label[1400:]).mean().asscalar()
+    assert accuracy["bfloat16"] > max(accuracy["float32"] - 0.025, 0.9)
 
 
 def test_a_processor_without_the_instructions_runs_float32(net, monkeypatch):

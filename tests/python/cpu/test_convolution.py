@@ -12,7 +12,7 @@ from driving import ndarray
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mxnet.gluon import nn
-from processes import script
+from processes import NARROWER_VECTORS, python, script
 
 import mxpool  # noqa: F401
 
@@ -90,6 +90,13 @@ def test_groups_that_share_a_vector(groups, size, dtype):
 def test_tasks_of_positions_and_of_filters(shape):
     params = {"kernel": (2, 3), "stride": (2, 1), "pad": (1, 1), "num_filter": 200}
     check_convolution("Convolution", shape, params)
+
+
+@pytest.mark.parametrize("isa", NARROWER_VECTORS)
+def test_narrower_vectors(isa):
+    chosen = "(share_a_vector and float32) or tasks_of"
+    settings = NARROWER_VECTORS[isa]
+    assert "7 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)
 
 
 @pytest.mark.parametrize("stride", [(1, 1), (2, 3), (4, 2)])
