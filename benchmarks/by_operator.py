@@ -33,6 +33,7 @@ def main() -> None:
     # MXNet reads these when it is imported. Operators that run in bulk would be timed as one.
     os.environ["OMP_NUM_THREADS"] = options.threads
     os.environ["MXNET_EXEC_BULK_EXEC_INFERENCE"] = os.environ["MXNET_EXEC_BULK_EXEC_TRAIN"] = "0"
+    os.environ["MXPOOL_FUSION"] = "layers"
     import mxnet as mx
 
     wanted = (options.model, options.train)

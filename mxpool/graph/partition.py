@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Container, Iterator
 
 from mxpool.core.errors import OperatorError
@@ -17,7 +18,8 @@ from .ir import Graph, Node, Ref
 
 def partition(graph: Graph, context: Context) -> Graph:
     """With the same variables in the same order, in which MXNet's callers pass their arrays."""
-    if not (context.forward_passes and context.may_fuse):
+    by_layer = os.environ.get("MXPOOL_FUSION") == "layers"  # so that the profiler lists each
+    if by_layer or not (context.forward_passes and context.may_fuse):
         return graph
     types = context.types(graph)
     outputs = {node: found for node in graph.nodes if (found := _outputs(node, types))}

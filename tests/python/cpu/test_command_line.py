@@ -71,6 +71,7 @@ def test_the_digits_example_learns():
         "docs/convolution.md",
         "docs/accelerate.md",
         "docs/int8.md",
+        "docs/bfloat16.md",
     ],
 )
 def test_the_python_in_the_manual_runs(page, tmp_path):

@@ -156,6 +156,13 @@ def test_a_filter_that_a_member_computes_is_packed_on_every_call():
     assert [compiled(x, x * k).mean().asscalar() for k in (1, 2)] == [3, 6]
 
 
+def test_layers_can_be_kept_apart_for_the_profiler(monkeypatch):
+    monkeypatch.setenv("MXPOOL_FUSION", "layers")
+    graph = mxpool.to_channels_last(conv(conv(F.var("data"))))
+    compiled = graph.simple_bind(mx.cpu(), "null", data=(1, 2, 2, 3)).debug_str()
+    assert compiled.count("Op:_contrib_FusedConvolution") == 2
+
+
 def test_a_size_that_does_not_fit_is_blamed_on_its_layer():
     graph = conv(F.Convolution(conv(F.var("data")), kernel=(5, 5), num_filter=4, name="wide"))
     graph = mxpool.to_channels_last(graph)
