@@ -18,7 +18,7 @@ from . import split_reduction, tasks
 from .accumulate import most_blocks
 from .arguments import Arguments
 from .frame import KernelKey
-from .kernels import axis_by_axis, strategies
+from .kernels import along_rows, along_windows, axis_by_axis, strategies
 from .strategy import Strategy, choose
 from .tap_tables import Gather
 from .tasks import Blocking, Extents
@@ -37,12 +37,16 @@ _TILED = axis_by_axis.__name__
 
 
 @cache
-def _compiled(keys: tuple[KernelKey, ...]) -> dict[tuple[KernelKey, str], int]:
-    """Every strategy at once, so that no later size or format has to wait for the compiler."""
+def _compiled(keys: tuple[KernelKey, ...], wide: bool) -> dict[tuple[KernelKey, str], int]:
+    """Every strategy at once, so that no later size or format has to wait for the compiler.
+
+    Data that is `wide` has its channels last, and so many that lanes are never anything else.
+    """
     return {
         (key, make.__name__): native(make, needed)
         for key in keys
         for make, needed in strategies(key).items()
+        if not (wide and make in (along_rows, along_windows))
     }
 
 
@@ -63,8 +67,13 @@ class Schedule:
         planes, inner = self._view(inner)
         strategy = choose(self.gather, inner)
         if tiling := self._tiling(strategy, planes, inner):
-            return tiling.launch(_compiled(self.gather.keys)[tiling.key, _TILED])
+            return tiling.launch(self._kernels[tiling.key, _TILED])
         return self._in_blocks(strategy, planes, inner), 0
+
+    @property
+    def _kernels(self) -> dict[tuple[KernelKey, str], int]:
+        inner = self.problem.layout.inner(self.problem.shape)
+        return _compiled(self.gather.keys, 2 * inner > self.gather.key.lanes)
 
     def _view(self, inner: int) -> tuple[int, int]:
         """The planes, and the channels that lie side by side."""
@@ -127,7 +136,7 @@ class Schedule:
         )
         if not gather.cached:
             args = args._replace(ahead=self._ahead(args, strategy), stream=self._streams(args))
-        kernel = _compiled(gather.keys)[gather.key, strategy.name]
+        kernel = self._kernels[gather.key, strategy.name]
         return team.launch(kernel, len(table), microseconds, args, **tables, tasks=table)
 
     def _block(self, extents: Extents, strategy: Strategy) -> tuple[Blocking, tasks.BandStep]:
