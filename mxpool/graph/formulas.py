@@ -50,18 +50,22 @@ for _name, _text in _BINARY.items():
 _DEFAULTS = {"slope": "0.25", "alpha": "0.2", "beta": "0.5"}
 
 
-class Group(NamedTuple):
+class Expression(NamedTuple):
     formula: f.Formula
     operands: list[Ref]
     #: How many of stock's nodes it stands for.
     size: int = 1
 
 
-def _group_of(node: Node, types: Types) -> Group | None:
+def _group_of(node: Node, types: Types) -> Expression | None:
     """Of one node."""
     if FOLDED in node.attrs:  # a PReLU between reshapes
         x, slopes = node.inputs[1], node.inputs[0].node.inputs[1]
-        return Group(f.parse("prelu(x0, x1)"), [x, slopes], 3) if types[slopes].rank == 1 else None
+        return (
+            Expression(f.parse("prelu(x0, x1)"), [x, slopes], 3)
+            if types[slopes].rank == 1
+            else None
+        )
     kind = node.attrs.get("act_type", "leaky" * (node.op == "LeakyReLU"))
     if not (text := FORMULAS.get(f"{node.op} {kind}".strip())):
         return None
@@ -75,14 +79,14 @@ def _group_of(node: Node, types: Types) -> Group | None:
         formula = f.parse(text.format_map(attributes))
     except parsing.Expected:  # such as a scalar that is NaN
         return None
-    return _substituted(Group(formula, node.inputs), None, None)
+    return _substituted(Expression(formula, node.inputs), None, None)
 
 
-def _substituted(group: Group, source: Node | None, inner: Group | None) -> Group:
+def _substituted(group: Expression, source: Node | None, inner: Expression | None) -> Expression:
     """With `inner` in the place of `source`, and each operand listed once, as it is read."""
     operands: list[Ref] = []
 
-    def leaf(of: Group) -> Callable[[f.Operand | float], f.Formula]:
+    def leaf(of: Expression) -> Callable[[f.Operand | float], f.Formula]:
         def replaced(term: f.Operand | float) -> f.Formula:
             if isinstance(term, float):
                 return term
@@ -95,17 +99,17 @@ def _substituted(group: Group, source: Node | None, inner: Group | None) -> Grou
         return replaced
 
     formula = f.with_leaves(group.formula, leaf(group))
-    return Group(formula, operands, group.size + (inner.size if inner else 0))
+    return Expression(formula, operands, group.size + (inner.size if inner else 0))
 
 
-def _groups(graph: Graph, types: Types) -> dict[Node, Group]:
+def _groups(graph: Graph, types: Types) -> dict[Node, Expression]:
     """By their last nodes, among those that compute on what mxpool's operators have written.
 
     A node joins the group that alone reads it, unless that would compute it again for every value
     that it is broadcast to.
     """
     ours = graph.downstream(node for node in graph.nodes if node.operator)
-    groups: dict[Node, Group] = {}
+    groups: dict[Node, Expression] = {}
     readers: dict[Node, set[Node | None]] = {ref.node: {None} for ref in graph.heads}
     for node in reversed(graph.nodes):
         if node not in readers:

@@ -21,7 +21,7 @@ from mxpool.backends.onednn.primitives import (
 from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.layout import Shape, strides_of
 from mxpool.core.routine import NOTHING, Array, Routine
-from mxpool.ops.elementwise.plans import Tensor
+from mxpool.ops.elementwise.plans import ArrayType
 
 from .params import ConvolutionParams
 from .tail import Map, Tail
@@ -52,7 +52,7 @@ class Direct:
     def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         self.params, self.data, self.dtype = params, data, dtype
         self.weight_dtype = DTYPES[getattr(params, "weight_dtype", None) or dtype.name]
-        self.result = Tensor(params.output_shape(data), dtype)
+        self.result = ArrayType(params.output_shape(data), dtype)
         dims, _ = self.weight_axes = self._weight_axes(data, params.transposed)
         self._filters = dims[: -1 - params.rank]
         # oneDNN 3.2's 1x1 kernels copy a strided input to scratch memory. With less than a vector

@@ -9,7 +9,7 @@ from typing import Any
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Layout
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
-from mxpool.ops.elementwise.params import FLOAT_DTYPES, float_dtype
+from mxpool.ops.elementwise.params import FLOAT_DTYPES, fused_dtype
 from mxpool.ops.norm import params as norm
 
 from . import params as p
@@ -45,7 +45,7 @@ class Convolution(Operator[p.ConvolutionParams]):
     ) -> Plan:
         from .plans import ConvolutionPlan
 
-        return ConvolutionPlan(params, shapes["data"], float_dtype(dtype), None)
+        return ConvolutionPlan(params, shapes["data"], fused_dtype(dtype), None)
 
     def check_stock_gpu(self, params: p.ConvolutionParams, dtype: str) -> None:
         """These are the limits of MXNet's cuDNN code. Its other GPU code takes only NCHW.
@@ -122,7 +122,7 @@ be the x0 of a ``formula``, as in FusedElementwise, but then there is no gradien
         from .plans import ConvolutionPlan
 
         last = None if params.formula is None else formula_plan(params, shapes, dtype)
-        return ConvolutionPlan(params, shapes["data"], float_dtype(dtype), last)
+        return ConvolutionPlan(params, shapes["data"], fused_dtype(dtype), last)
 
     check_stock_gpu = Operator.check_stock_gpu
 

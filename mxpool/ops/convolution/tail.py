@@ -11,7 +11,7 @@ from mxpool.core.layout import Shape
 from mxpool.core.routine import NOTHING, Array, Routine
 from mxpool.ops.elementwise import formula as f
 from mxpool.ops.elementwise.params import ActivationParams
-from mxpool.ops.elementwise.plans import FormulaPlan, Tensor
+from mxpool.ops.elementwise.plans import ArrayType, FormulaPlan
 
 _SUMS = f.Operand(0)
 
@@ -41,14 +41,14 @@ class Tail(NamedTuple):
         operands = self.operands
         if self.residual != NOTHING:
             operands += (Map(self.residual, dtype),)
-            sums = f.Call("add", (sums, f.Operand(len(operands))))
+            sums = f.Apply("add", (sums, f.Operand(len(operands))))
         first = f.applied(self.activation.activation, [sums])
         others = map(f.Operand, range(1, len(operands) + 1))
         return Tail(self.y, formula=f.applied(self.formula, [first, *others]), operands=operands)
 
     @contextmanager
     def in_two(
-        self, routine: Routine, sums: Tensor, activates: bool, slices: bool
+        self, routine: Routine, sums: ArrayType, activates: bool, slices: bool
     ) -> Iterator[Map]:
         """For a method that adds the residual, perhaps `activates`, and applies no formula.
 
@@ -64,7 +64,7 @@ class Tail(NamedTuple):
         )
         if formula != _SUMS or first != self.y:
             maps = (first, *self.operands, self.y)
-            *operands, result = (Tensor(_shape(sums.shape, each), each.dtype) for each in maps)
+            *operands, result = (ArrayType(_shape(sums.shape, each), each.dtype) for each in maps)
             arrays, pitches = [each.array for each in maps], [each.pitch for each in maps]
             FormulaPlan(formula, operands, result).run(routine, arrays, pitches)
 

@@ -41,7 +41,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Call:
+class Apply:
     function: str
     arguments: tuple[Formula, ...]
 
@@ -49,12 +49,12 @@ class Call:
         return f"{self.function}({', '.join(map(repr, self.arguments))})"
 
 
-Formula = Call | Operand | float
+Formula = Apply | Operand | float
 
 
 def terms(formula: Formula) -> Iterator[Formula]:
     """Each after its arguments, with repeats."""
-    for argument in formula.arguments if isinstance(formula, Call) else ():
+    for argument in formula.arguments if isinstance(formula, Apply) else ():
         yield from terms(argument)
     yield formula
 
@@ -69,9 +69,9 @@ def numbers(formula: Formula) -> list[float]:
 
 
 def with_leaves(formula: Formula, leaf: Callable[[Operand | float], Formula]) -> Formula:
-    if not isinstance(formula, Call):
+    if not isinstance(formula, Apply):
         return leaf(formula)
-    return Call(formula.function, tuple(with_leaves(each, leaf) for each in formula.arguments))
+    return Apply(formula.function, tuple(with_leaves(each, leaf) for each in formula.arguments))
 
 
 def applied(formula: Formula, arguments: Sequence[Formula]) -> Formula:
@@ -123,7 +123,7 @@ def _term(node: ast.expr) -> Formula:
     )
 
 
-def _call(name: str, given: Sequence[ast.expr]) -> Call:
+def _call(name: str, given: Sequence[ast.expr]) -> Apply:
     from .functions import FUNCTIONS  # Numba is slow to import, so not before it is needed
 
     if name not in FUNCTIONS:
@@ -133,12 +133,12 @@ def _call(name: str, given: Sequence[ast.expr]) -> Call:
         raise Expected(f"a formula that gives {name} {len(gradients)} arguments, with an operand")
     if any(operands(each) for each, rule in zip(arguments, gradients, strict=True) if not rule):
         raise Expected(f"a formula that gives {name} numbers after its first argument")
-    return Call(name, arguments)
+    return Apply(name, arguments)
 
 
 def needed_by_gradient(formula: Formula) -> set[int]:
     """The operands whose values the gradient reads."""
-    if not isinstance(formula, Call):
+    if not isinstance(formula, Apply):
         return set()
     constant = [isinstance(each, float) for each in formula.arguments]
     scales = {"multiply": any(constant), "divide": constant[-1]}.get(formula.function)
@@ -170,9 +170,9 @@ def shape_of(formula: Formula, shapes: dict[int, Shape], wanted: Shape | None) -
         if (wanted := _same(shapes.get(formula.number), wanted)) is not None:
             shapes[formula.number] = wanted
         return wanted
-    assert isinstance(formula, Call)
+    assert isinstance(formula, Apply)
     arrays = [each for each in formula.arguments if not isinstance(each, float)]
-    loose = [x for x in arrays if isinstance(x, Call) and x.function == "broadcast"]
+    loose = [x for x in arrays if isinstance(x, Apply) and x.function == "broadcast"]
     slopes = arrays.pop() if formula.function == "prelu" and len(arrays) > 1 else None
     strict, found = [x for x in arrays if x not in loose], []
     for each in strict:

@@ -13,7 +13,7 @@ from mxpool.jit.sweep import Cell
 from mxpool.jit.vector import F32, Value
 
 from . import formula as f
-from .formula import Call, Formula, Operand
+from .formula import Apply, Formula, Operand
 from .functions import FUNCTIONS
 
 
@@ -29,7 +29,7 @@ def evaluated(
     """Each term of a formula `without_numbers`, after its arguments."""
     values: dict[Formula, Value] = {}
     for term in dict.fromkeys(f.terms(formula)):
-        if isinstance(term, Call):
+        if isinstance(term, Apply):
             values[term] = FUNCTIONS[term.function].value(*(values[x] for x in term.arguments))
         elif isinstance(term, Operand):
             values[term] = operands[term.number]
@@ -42,7 +42,7 @@ def _gradients(values: dict[Formula, Value], dy: Value) -> dict[Formula, Value]:
     """Of each term that has an operand, by the chain rule from the last one back."""
     found = {next(reversed(values)): dy}
     for term in reversed(values):
-        if isinstance(term, Call):
+        if isinstance(term, Apply):
             known = (found[term], values[term], *(values[x] for x in term.arguments))
             for argument, rule in zip(
                 term.arguments, FUNCTIONS[term.function].gradients, strict=True
@@ -71,7 +71,7 @@ class _Key:
         return load(array, self.dtypes[number])
 
 
-class Forward(_Key):
+class FormulaValue(_Key):
     """y = formula(operands)"""
 
     @property
@@ -85,7 +85,7 @@ class Forward(_Key):
 
 
 @dataclass(frozen=True)
-class Backward(_Key):
+class FormulaGradients(_Key):
     """Each operand's gradient, summed over whichever of a plane's axes it does not vary along."""
 
     #: What each is stored as. Those that are summed over the rows go into `sums` instead, in order.

@@ -6,7 +6,7 @@ from mxpool.core.layout import filled_in
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
 
 from . import formula as f
-from .params import FLOAT_DTYPES, ForkParams, FormulaParams, float_dtype
+from .params import FLOAT_DTYPES, ForkParams, FormulaParams, fused_dtype
 
 
 class FusedElementwise(Operator[FormulaParams]):
@@ -48,6 +48,6 @@ class Fork(Operator[ForkParams]):
         return dict.fromkeys(("data", *params.names), filled_in(known["data"], *known.values()))
 
     def plan(self, params: ForkParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
-        from .plans import ForkPlan, Tensor
+        from .plans import ArrayType, ForkPlan
 
-        return ForkPlan(Tensor(shapes["data"], float_dtype(dtype)))
+        return ForkPlan(ArrayType(shapes["data"], fused_dtype(dtype)))

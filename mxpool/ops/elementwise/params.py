@@ -22,7 +22,7 @@ FLOAT_DTYPES = ("float32", "bfloat16")
 _MOST_COPIES = 10_000
 
 
-def float_dtype(name: str) -> DType:
+def fused_dtype(name: str) -> DType:
     if name not in FLOAT_DTYPES:
         raise OperatorError(
             f"data has dtype {name}, but on the CPU channels-last data must be "

@@ -23,14 +23,14 @@ from mxpool.jit.sweep import Matrix, Strided
 from . import formula as f
 from . import kernels, sums
 from .kernels import Varies
-from .params import FormulaParams, float_dtype
+from .params import FormulaParams, fused_dtype
 
 _FLOAT32 = DTYPES["float32"]
 #: The channels from which a row is long enough, so that no more axes are merged into it.
 _LONG_ROW = 128
 
 
-class Tensor(NamedTuple):
+class ArrayType(NamedTuple):
     shape: Shape
     dtype: DType
 
@@ -69,7 +69,9 @@ def _merged(shapes: Sequence[Shape], pitches: Sequence[int]) -> list[_Axis]:
 
 
 class FormulaPlan(Plan):
-    def __init__(self, formula: f.Formula, operands: Sequence[Tensor], result: Tensor) -> None:
+    def __init__(
+        self, formula: f.Formula, operands: Sequence[ArrayType], result: ArrayType
+    ) -> None:
         self.formula, self.operands, self.result = formula, operands, result
         self._names = f.NAMES[: len(operands)]
         self.sliceable = (*self._names, "output")
@@ -86,7 +88,7 @@ class FormulaPlan(Plan):
         """On the operands and then the result. A pitch of 0 is that of an array of its own."""
         axes = self._axes(pitches)
         matrix, strides = self._swept(axes)
-        key = kernels.Forward(*self._key(axes))
+        key = kernels.FormulaValue(*self._key(axes))
         routine.run(matrix.per_element(key, f.numbers(self.formula), strides), *arrays)
 
     def backward(self, routine: Routine) -> None:
@@ -101,7 +103,7 @@ class FormulaPlan(Plan):
             if not is_whole or (varies[number] is not Varies.BOTH and operand.dtype != _FLOAT32):
                 partial[number], stored[number] = routine.allocate(4 * math.prod(shape)), _FLOAT32
         totals = routine.allocate(matrix.sums_nbytes) if Varies.CHANNELS in varies else NOTHING
-        key = kernels.Backward(formula, dtypes, varies, tuple(stored))
+        key = kernels.FormulaGradients(formula, dtypes, varies, tuple(stored))
         launch = matrix.per_element(key, f.numbers(self.formula), strides[:-1])
         routine.run(
             launch, *(routine[name] for name in self._names), routine["dy"], *partial, totals
@@ -164,14 +166,14 @@ def _summed(routine: Routine, array: Array, shape: Shape, kept: Sequence[bool]) 
 def formula_plan(params: FormulaParams, shapes: Shapes, dtype: str) -> FormulaPlan:
     assert params.formula is not None
     *operands, result = (
-        Tensor(shapes[name], float_dtype(params.fixed_dtypes.get(name, dtype)))
+        ArrayType(shapes[name], fused_dtype(params.fixed_dtypes.get(name, dtype)))
         for name in (*params.operands, "output")
     )
     return FormulaPlan(params.formula, operands, result)
 
 
 class ForkPlan(Plan):
-    def __init__(self, data: Tensor) -> None:
+    def __init__(self, data: ArrayType) -> None:
         self._data = data
 
     def forward(self, routine: Routine) -> None:

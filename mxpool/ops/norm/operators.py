@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mxpool.core.errors import OperatorError
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
-from mxpool.ops.elementwise.params import FLOAT_DTYPES, float_dtype
+from mxpool.ops.elementwise.params import FLOAT_DTYPES, fused_dtype
 
 from . import params as p
 
@@ -35,4 +35,4 @@ class FusedBatchNorm(Operator[p.EpilogueParams]):
     def plan(self, params: p.EpilogueParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
         from .epilogue import NormPlan
 
-        return NormPlan(params, shapes["data"], float_dtype(dtype))
+        return NormPlan(params, shapes["data"], fused_dtype(dtype))

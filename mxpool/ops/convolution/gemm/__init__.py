@@ -3,8 +3,8 @@
 The data is read where it lies, and any formula is applied to a result while it is in its register.
 No code depends on a size. The same kernel is a deconvolution.
 
-    regions  cuts the output into rectangles whose positions all have the same taps
-    kernel   multiplies a register block and finishes it
-    tasks    shares the work out
-    method   which convolutions it takes, and the kernel's arguments
+    zones      cuts the output into rectangles whose positions all have the same taps
+    kernel     multiplies a register block and finishes it, given its `arguments`
+    tasks      shares the work out
+    method     which convolutions it takes, and how it packs their weights
 """

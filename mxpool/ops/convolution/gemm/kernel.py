@@ -3,7 +3,7 @@
     y[position, filter] = formula(bias + sum over taps and terms of x * weight, operands ...)
 
 Its arrays are x, the packed weights, the bias, y and the formula's other operands. A task is some
-positions of one region, and some blocks of filters. A register block is a few positions by up to
+positions of one zone, and some blocks of filters. A register block is a few positions by up to
 `WIDTH` vectors of filters. Each vector of filters has a *panel* of weights, (tap, term, lane).
 
 A *term* is one multiplication of whole vectors. In a dense layer it is a channel, or a pair of
@@ -22,110 +22,20 @@ from mxpool.jit import vector as v
 from mxpool.jit.arguments import InMemory, arrays_of, reals_of, table_of
 from mxpool.jit.control import Variable, counting, either, when
 from mxpool.jit.isa import lanes, target
-from mxpool.jit.staging import Static, staged
+from mxpool.jit.staging import staged
 from mxpool.jit.team import Kernel
 from mxpool.jit.vector import F32, I8, I32, I64, Operand, Value
 from mxpool.ops.elementwise import formula as f
 from mxpool.ops.elementwise.kernels import evaluated
 
-WIDTH = 3
+from .arguments import TASK_POSITIONS, WIDTH, Arguments, FilterBlock, KernelKey, Run, Zone, heights
+
 _CACHE_LINE = 64
-#: The most positions of a task.
-TASK_POSITIONS = 448
-#: The most numbers of a formula, once an activation has joined it.
-NUMBERS = f.NUMBERS + 2
-
-
-def heights() -> tuple[int, int]:
-    """The positions of a register block: as many as the registers hold, and fewer for a remainder.
-
-    Besides its sums they hold a vector of weights for each column, and one of data.
-    """
-    return (7, 3) if target().name == "AVX-512" else (4, 2)
-
-
-class Arguments(NamedTuple):
-    """Steps in the source and in the weights are in bytes, and those in the result in positions."""
-
-    # A task's number divided by each of these gives those of its positions and of its filters.
-    position_period: Any
-    filter_period: Any
-    position_tasks: Any
-    filter_tasks: Any
-    block_count: Any
-    # From one image, row and column of a region to the next.
-    source_image: Any
-    source_row: Any
-    source_column: Any
-    result_image: Any
-    result_row: Any
-    result_column: Any
-    # From one row and column of taps to the next.
-    source_down: Any
-    source_across: Any
-    weight_down: Any
-    weight_across: Any
-    panel: Any
-    # In elements, of y and then of each other operand.
-    pitch0: Any
-    pitch1: Any
-    pitch2: Any
-    pitch3: Any
-    # Tables of each `Run`, `Region` and `Block`.
-    runs: Any = 0
-    regions: Any = 0
-    blocks: Any = 0
-    reals: Any = (0.0,) * NUMBERS
-
-
-class Run(NamedTuple):
-    """The positions of a task, which may be none."""
-
-    region: Any
-    first: Any
-    count: Any
-
-
-class Region(NamedTuple):
-    rows: Any
-    columns: Any
-    # Of its first position.
-    source: Any
-    result: Any
-    # Of each position. Taps whose channels are adjacent count as one, with all their terms.
-    weights: Any
-    tap_rows: Any
-    tap_columns: Any
-    terms: Any
-
-
-class Block(NamedTuple):
-    filter: Any  # the first
-    filters: Any
-    source: Any
-    weights: Any
-
-
-@dataclass(frozen=True)
-class KernelKey(Static):
-    source: DType
-    bias: DType
-    #: The channels of a group, where lanes take their own, or 0 in a dense layer.
-    group: int
-    #: Whether each block has one vector. If not, each has several.
-    narrow: bool
-    #: Whether a block's last vector may be partial.
-    ragged: bool
-    formula: f.Formula
-    #: Of y, and then of the formula's operands after the first.
-    dtypes: tuple[DType, ...]
-    #: For each of those operands, whether it is the same at every position.
-    per_filter: tuple[bool, ...]
 
 
 class _Task(NamedTuple):
     call: Value
-    region: Value  # its address
+    zone: Value  # its address
     positions: Any
     first_block: Any
     end_block: Any
@@ -150,19 +60,19 @@ def _open(call: Value, number: Value) -> _Task:
     part = number // args.position_period % args.position_tasks
     share = number // args.filter_period % args.filter_tasks
     owner, first, count = _read(Run, _entry(call, args.runs, Run, part))
-    region = _read(Region, entry := _entry(call, args.regions, Region, owner))
+    zone = _read(Zone, entry := _entry(call, args.zones, Zone, owner))
     tall, _ = heights()
     sources, results = (memory.local_array(I64, TASK_POSITIONS + tall) for _ in range(2))
 
     def place(table: Value, index: Value) -> Value:
         return memory.address(table, I64, index)
 
-    lines = first // region.columns, (first + count + region.columns - 1) // region.columns
+    lines = first // zone.columns, (first + count + zone.columns - 1) // zone.columns
     with counting(*lines) as line:
-        image, row, start = line // region.rows, line % region.rows, line * region.columns - first
-        source = region.source + image * args.source_image + row * args.source_row
-        result = region.result + image * args.result_image + row * args.result_row
-        with counting(v.maximum(start, 0), v.minimum(start + region.columns, count)) as index:
+        image, row, start = line // zone.rows, line % zone.rows, line * zone.columns - first
+        source = zone.source + image * args.source_image + row * args.source_row
+        result = zone.result + image * args.result_image + row * args.result_row
+        with counting(v.maximum(start, 0), v.minimum(start + zone.columns, count)) as index:
             column = v.opaque(index - start)  # or LLVM would vectorise this, at length
             memory.store(place(sources, index), source + column * args.source_column)
             memory.store(place(results, index), result + column * args.result_column)
@@ -178,7 +88,7 @@ class _RegisterBlock:
     key: KernelKey
     task: _Task
     args: InMemory
-    block: Block
+    block: FilterBlock
     #: The first of its positions in the task.
     row: Value
     height: int
@@ -211,17 +121,16 @@ class _RegisterBlock:
         return loaded
 
     def compute(self) -> None:
+        """First it asks for y's cache lines, so as to have them by the time it writes."""
         y, dtype = arrays_of(self.task.call)[3], self.key.dtypes[0]
-        for position in self._listed(
-            self.task.results
-        ):  # to have its lines by the time it is written
+        for position in self._listed(self.task.results):
             start = self._at_filter(y, dtype, position * self.args.pitch0)
             for column in range(self.width):
                 memory.prefetch(memory.advanced(start, column * lanes()), writing=True)
         self._finish(self._sums())
 
     def _sums(self) -> list[list[Value]]:
-        args, region = self.args, _read(Region, self.task.region)
+        args, zone = self.args, _read(Zone, self.task.zone)
         x, packed, bias = arrays_of(self.task.call, 3)
         start, first = self._bias(bias), memory.address(packed, I8, self.block.weights)
         totals = [[Variable(each) for each in start] for _ in range(self.height)]
@@ -229,13 +138,13 @@ class _RegisterBlock:
             memory.address(x, I8, self.block.source, n) for n in self._listed(self.task.sources)
         ]
         ahead = None if self.key.group else self._next_panels(first)
-        with counting(0, region.tap_rows) as i, counting(0, region.tap_columns) as j:
+        with counting(0, zone.tap_rows) as i, counting(0, zone.tap_columns) as j:
             offset = i * args.source_down + j * args.source_across
-            tap = region.weights + i * args.weight_down + j * args.weight_across
+            tap = zone.weights + i * args.weight_down + j * args.weight_across
             panels = [memory.address(first, I8, tap, args.panel * n) for n in range(self.width)]
             places = [memory.address(row, I8, offset) for row in rows]
             if ahead:
-                self._dense(totals, places, panels, region.terms, ahead)
+                self._dense(totals, places, panels, zone.terms, ahead)
             else:
                 self._by_lane(totals, places, panels)
         return [[total.value for total in line] for line in totals]
@@ -322,7 +231,7 @@ class _RegisterBlock:
 @staged
 def _multiply_block(key: KernelKey, task: _Task, number: Value) -> None:
     args = InMemory.of(Arguments, task.call)
-    block = _read(Block, _entry(task.call, args.blocks, Block, number))
+    block = _read(FilterBlock, _entry(task.call, args.blocks, FilterBlock, number))
     vectors = (block.filters + (lanes() - 1)) // lanes()
     tall, short = heights()
     end = task.positions - short  # a register block that starts before this must be tall

@@ -25,12 +25,12 @@ from .. import depthwise
 from ..direct import Direct, Forward
 from ..params import ConvolutionParams
 from ..tail import Map, Tail
-from . import kernel, regions, tasks
-from .kernel import WIDTH, Arguments, Block, KernelKey, Region
+from . import kernel, tasks, zones
+from .arguments import WIDTH, Arguments, FilterBlock, KernelKey, Zone
 
 _FLOAT32 = DTYPES["float32"]
-#: A wide window has many small regions, which would leave most of each register block empty.
-_MOST_REGIONS = 100
+#: A wide window has many small zones, which would leave most of each register block empty.
+_MOST_ZONES = 100
 
 
 @lru_cache(maxsize=1024)
@@ -43,7 +43,9 @@ def _blocks(groups: int, filters: int, source_step: int, panel: int, by_lane: bo
         low, high = first * lanes(), min(end * lanes(), filters)
         source = (low if by_lane else group) * source_step
         found.append(
-            Block(group * filters + low, high - low, source, (group * vectors + first) * panel)
+            FilterBlock(
+                group * filters + low, high - low, source, (group * vectors + first) * panel
+            )
         )
     return np.array(found, np.int64)
 
@@ -61,9 +63,9 @@ class Product:
     dtype: DType
 
     @cached_property
-    def axes(self) -> list[regions.Axis]:
+    def axes(self) -> list[zones.AxisZones]:
         triples = zip(self.source[1:-1], self.result[1:-1], self.windows, strict=True)
-        return [regions.axis(m, n, *window, self.transposed) for m, n, window in triples]
+        return [zones.axis(m, n, *window, self.transposed) for m, n, window in triples]
 
     @cached_property
     def lane_group(self) -> int:
@@ -78,7 +80,7 @@ class Product:
 
     def is_possible(self) -> bool:
         even = self.source[-1] // self.groups % 2 == 0
-        few = math.prod(len(axis.stretches) for axis in self.axes) <= _MOST_REGIONS
+        few = math.prod(len(axis.stretches) for axis in self.axes) <= _MOST_ZONES
         return few and (not self.has_pairs or (even and target().has_bfloat16))
 
     @cached_property
@@ -104,7 +106,7 @@ class Product:
 
     @property
     def packed_bytes(self) -> int:
-        last = Block(*self.blocks[-1].tolist())
+        last = FilterBlock(*self.blocks[-1].tolist())
         return int(last.weights + ceil_div(last.filters, lanes()) * self.panel)
 
     def pack(
@@ -117,10 +119,8 @@ class Product:
         (dims, strides), (weight, scales, packed) = axes, arrays
         if self.lane_group:  # as one group, whose filters each have the channels of their own
             filter_step = strides[1] if dims[1] > 1 else strides[0]
-            dims, strides = (
-                (1, dims[0] * dims[1], *dims[2:]),
-                (math.prod(dims), filter_step, *strides[2:]),
-            )
+            dims = (1, dims[0] * dims[1], *dims[2:])
+            strides = (math.prod(dims), filter_step, *strides[2:])
         blocked = tensor(dims, _FLOAT32, dnnl.GROUPED_PANELS[lanes()])
         if self.has_pairs:
             blocked = tensor(dims, self.dtype, dnnl.GROUPED_PANELS_OF_PAIRS)
@@ -128,13 +128,13 @@ class Product:
             routine, (tensor(dims, dtype, strides), weight), (blocked, packed), scales, dims[:2]
         )
 
-    def _regions(self, pitch: int) -> list[Region]:
+    def _zones(self, pitch: int) -> list[Zone]:
         """`pitch` is the source's, in bytes."""
         (rows, columns), found = self.axes, []
         adjacent = not self.lane_group and columns.tap_step == 1
         adjacent &= columns.dilation * pitch == 4 * self.terms
         for down, across in itertools.product(rows.stretches, columns.stretches):
-            region = Region(
+            zone = Zone(
                 *(down.outputs, across.outputs),
                 (down.source * self.source[2] + across.source) * pitch,
                 down.output * self.result[2] + across.output,
@@ -142,7 +142,7 @@ class Product:
                 down.taps,
                 *((1, across.taps * self.terms) if adjacent else (across.taps, self.terms)),
             )
-            found.append(region)
+            found.append(zone)
         return found
 
     def _steps(self, pitch: int) -> list[int]:
@@ -152,10 +152,8 @@ class Product:
             *(self.source[1] * line, rows.source_step * line, columns.source_step * pitch),
             *(math.prod(self.result[1:3]), rows.output_step * self.result[2], columns.output_step),
             *(rows.dilation * line, columns.dilation * pitch),
-            *(
-                rows.tap_step * self.windows[1][0] * self.tap_bytes,
-                columns.tap_step * self.tap_bytes,
-            ),
+            rows.tap_step * self.windows[1][0] * self.tap_bytes,
+            columns.tap_step * self.tap_bytes,
             self.panel,
         ]
 
@@ -172,7 +170,7 @@ class Product:
         )._replace(reals=f.numbers(tail.formula))
         tables = {
             "runs": cut.runs,
-            "regions": np.array(self._regions(pitch)),
+            "zones": np.array(self._zones(pitch)),
             "blocks": self.blocks,
         }
         count = len(cut.runs) * cut.shares
@@ -191,8 +189,8 @@ class Product:
         return native(kernel.multiplier, key)
 
 
-def _planar(items: Sequence[int], filler: int, at: int = 0) -> Shape:
-    """With an axis of height added, if these are of a 1-D convolution."""
+def _planar(items: Sequence[int], filler: int, at: int) -> Shape:
+    """Those of a 1-D convolution, with an axis of height added."""
     return (*items[:at], filler, *items[at:])
 
 
@@ -206,11 +204,8 @@ class Gemm(Direct):
         if params.num_group == 1:
             dims, strides = (1, *dims), (math.prod(dims), *strides)
         if params.rank == 1:
-            data, result, windows = (
-                _planar(data, 1, 1),
-                _planar(result, 1, 1),
-                ((1, 1, 1, 0), *windows),
-            )
+            data, result = _planar(data, 1, 1), _planar(result, 1, 1)
+            windows = ((1, 1, 1, 0), *windows)
             dims, strides = _planar(dims, 1, 3), _planar(strides, math.prod(dims), 3)
         self.grouped_axes = dims, strides
         self._product = Product(data, result, windows, params.transposed, params.num_group, dtype)

@@ -20,8 +20,8 @@ from mxpool.jit.isa import target
 from mxpool.jit.threads import thread_count
 from mxpool.jit.vector import round_up
 
-from .kernel import TASK_POSITIONS, Run, heights
-from .regions import Axis, Stretch
+from .arguments import TASK_POSITIONS, Run, heights
+from .zones import AxisZones, Stretch
 
 #: The bytes of data that a task should read and write, so that they stay in the cache.
 _TASK_BYTES = 128 << 10
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
     microseconds: float
 
 
-def cut(axes: Sequence[Axis], result: Shape, blocks: int, weights: int, traffic: int) -> Cut:
+def cut(axes: Sequence[AxisZones], result: Shape, blocks: int, weights: int, traffic: int) -> Cut:
     """`weights` and `traffic` are the bytes of the packed weights, and of both feature maps."""
     positions, (tall, _) = math.prod(result[:-1]), heights()
     phases = math.prod(axis.output_step for axis in axes)
@@ -56,12 +56,12 @@ def cut(axes: Sequence[Axis], result: Shape, blocks: int, weights: int, traffic:
     return Cut(np.array(runs), shares, by_filter, microseconds)
 
 
-def _runs(axes: Sequence[Axis], result: Shape, bands: int, most: int) -> list[Run]:
+def _runs(axes: Sequence[AxisZones], result: Shape, bands: int, most: int) -> list[Run]:
     """Band by band, with as many in each, so that the team gives each thread one band."""
     (rows, columns), (tall, _) = axes, heights()
 
     def before(band: int, down: Stretch, across: Stretch) -> int:
-        """A region's positions before the band."""
+        """A zone's positions before the band."""
         if len(rows.stretches) == len(columns.stretches) == 1:
             return round(band * math.prod(result[:-1]) / bands)
         image, row = divmod(band * math.prod(result[:2]) // bands, result[1])
@@ -69,11 +69,11 @@ def _runs(axes: Sequence[Axis], result: Shape, bands: int, most: int) -> list[Ru
         return (image * down.outputs + lines) * across.outputs
 
     found: list[list[Run]] = [[] for _ in range(bands)]
-    for region, pair in enumerate(itertools.product(rows.stretches, columns.stretches)):
+    for zone, pair in enumerate(itertools.product(rows.stretches, columns.stretches)):
         edges = itertools.pairwise(before(band, *pair) for band in range(bands + 1))
         for runs, (start, end) in zip(found, edges, strict=True):
             if count := end - start:
                 size = round_up(ceil_div(count, ceil_div(count, most)), tall)
-                runs += [Run(region, n, min(size, end - n)) for n in range(start, end, size)]
+                runs += [Run(zone, n, min(size, end - n)) for n in range(start, end, size)]
     lines = itertools.zip_longest(*found, fillvalue=Run(0, 0, 0))
     return [run for runs in zip(*lines, strict=True) for run in runs]

@@ -1,6 +1,6 @@
 """Along one axis, the stretches of outputs that have the same taps inside the data.
 
-A *region* of the output is a stretch of each axis. Nothing in it needs a test for the edge, and
+A *zone* of the output is a stretch of each axis. Nothing in it needs a test for the edge, and
 padding is never multiplied. With 3 taps and a pad of 1::
 
     output   0   | 1 2 ... n-2 | n-1
@@ -28,7 +28,7 @@ class Stretch(NamedTuple):
     source: int  # that the first output reads with its first tap
 
 
-class Axis(NamedTuple):
+class AxisZones(NamedTuple):
     stretches: tuple[Stretch, ...]
     #: From one of a stretch's outputs to the next: in the result, and in the source.
     output_step: int
@@ -60,10 +60,10 @@ def _stretches(
 @lru_cache(maxsize=1024)
 def axis(
     length: int, outputs: int, taps: int, stride: int, dilation: int, pad: int, transposed: bool
-) -> Axis:
+) -> AxisZones:
     if not transposed:
         found = _stretches(length, outputs, taps, stride, dilation, pad)
-        return Axis(tuple(found), 1, stride, 1, dilation)
+        return AxisZones(tuple(found), 1, stride, 1, dilation)
     common, stretches = math.gcd(stride, dilation), []
     tap_step, spread = -stride // common, dilation // common  # the last tap reads the first source
     for phase in range(min(stride, outputs)):
@@ -74,4 +74,4 @@ def axis(
             each._replace(output=phase + each.output * stride, tap=last + each.tap * tap_step)
             for each in _stretches(length, count, len(own), 1, spread, shift)
         ]
-    return Axis(tuple(stretches), stride, 1, tap_step, spread)
+    return AxisZones(tuple(stretches), stride, 1, tap_step, spread)

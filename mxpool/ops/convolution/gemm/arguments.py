@@ -1,0 +1,105 @@
+"""What the kernel is compiled for, and what it is told when it runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mxpool.core.dtypes import DType
+from mxpool.jit.isa import target
+from mxpool.jit.staging import Static
+from mxpool.ops.elementwise import formula as f
+
+#: The most vectors of filters in a register block.
+WIDTH = 3
+#: The most positions of a task.
+TASK_POSITIONS = 448
+#: The most numbers of a formula, once an activation has joined it.
+NUMBERS = f.NUMBERS + 2
+
+
+def heights() -> tuple[int, int]:
+    """The positions of a register block: as many as the registers hold, and fewer for a remainder.
+
+    Besides its sums they hold a vector of weights for each column, and one of data.
+    """
+    return (7, 3) if target().name == "AVX-512" else (4, 2)
+
+
+class Arguments(NamedTuple):
+    """Steps in the source and in the weights are in bytes, and those in the result in positions."""
+
+    # A task's number divided by each of these gives those of its positions and of its filters.
+    position_period: Any
+    filter_period: Any
+    position_tasks: Any
+    filter_tasks: Any
+    block_count: Any
+    # From one image, row and column of a zone to the next.
+    source_image: Any
+    source_row: Any
+    source_column: Any
+    result_image: Any
+    result_row: Any
+    result_column: Any
+    # From one row and column of taps to the next.
+    source_down: Any
+    source_across: Any
+    weight_down: Any
+    weight_across: Any
+    panel: Any
+    # In elements, of y and then of each other operand.
+    pitch0: Any
+    pitch1: Any
+    pitch2: Any
+    pitch3: Any
+    # Tables of each `Run`, `Zone` and `FilterBlock`.
+    runs: Any = 0
+    zones: Any = 0
+    blocks: Any = 0
+    reals: Any = (0.0,) * NUMBERS
+
+
+class Run(NamedTuple):
+    """The positions of a task, which may be none."""
+
+    zone: Any
+    first: Any
+    count: Any
+
+
+class Zone(NamedTuple):
+    rows: Any
+    columns: Any
+    # Of its first position.
+    source: Any
+    result: Any
+    # Of each position. Taps whose channels are adjacent count as one, with all their terms.
+    weights: Any
+    tap_rows: Any
+    tap_columns: Any
+    terms: Any
+
+
+class FilterBlock(NamedTuple):
+    filter: Any  # the first
+    filters: Any
+    source: Any
+    weights: Any
+
+
+@dataclass(frozen=True)
+class KernelKey(Static):
+    source: DType
+    bias: DType
+    #: The channels of a group, where lanes take their own, or 0 in a dense layer.
+    group: int
+    #: Whether each block has one vector. If not, each has several.
+    narrow: bool
+    #: Whether a block's last vector may be partial.
+    ragged: bool
+    formula: f.Formula
+    #: Of y, and then of the formula's operands after the first.
+    dtypes: tuple[DType, ...]
+    #: For each of those operands, whether it is the same at every position.
+    per_filter: tuple[bool, ...]
