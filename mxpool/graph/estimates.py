@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import math
 
+from mxpool.core.parameters import visible
+from mxpool.ops.convolution.params import ConvolutionParams
+
 from .context import Types
 from .ir import Node, Ref
 
@@ -23,8 +26,7 @@ _PER_THIN_PRODUCT, _THIN_CHANNELS, _LONG_WINDOW = -1 / 32, 4, 128
 
 def _per_product(node: Node, channels: int) -> float:
     kernel = node.integers("kernel")
-    steps = {*node.integers("stride"), *node.integers("dilate"), *node.integers("num_group")}
-    if kernel == (3, 3) and steps <= {1}:
+    if node.operator and ConvolutionParams.parse(visible(node.attrs)).has_winograd_window:
         return _PER_WINOGRAD_PRODUCT
     return _PER_THIN_PRODUCT * (channels <= _THIN_CHANNELS and math.prod(kernel) > _LONG_WINDOW)
 

@@ -36,11 +36,9 @@ def fuse(graph: Graph, context: Context) -> Graph:
 
 def inline_formulas(graph: Graph, context: Context) -> Graph:
     """Makes a formula the last stage of the convolution that it reads, if there is no gradient."""
-    return (
-        _in_order(graph, context, _inlined)
-        if context.forward_passes and context.may_fuse
-        else graph
-    )
+    if not (context.forward_passes and context.may_fuse):
+        return graph
+    return _in_order(graph, context, _inlined)
 
 
 def _in_order(graph: Graph, context: Context, run: Callable[[Graph, Types, bool], Graph]) -> Graph:

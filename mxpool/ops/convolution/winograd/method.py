@@ -36,8 +36,6 @@ _WEIGHT_COST, _DATA_COST = 300, 400
 _TASK_TILES, _TASK_SIDE = 96, 128
 #: These kernels are further from the peak than the direct ones, so they must save this much.
 _MARGIN = 0.9
-#: Each group is a step of its own.
-_MOST_GROUPS = 4
 
 
 def _scratch(tiles: int, channels: int, filters: int, weight_floats: int, words: int) -> Shape:
@@ -171,8 +169,7 @@ class TiledConvolution(NamedTuple):
 
 
 def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
-    few = params.num_group <= _MOST_GROUPS
-    return params.has_winograd_window and few and dtype.name == "float32"
+    return params.has_winograd_window and dtype.name == "float32"
 
 
 class Winograd(Gemm):
