@@ -13,12 +13,12 @@ from typing import NamedTuple
 from .launch import ARRAYS, Launch
 from .layout import ceil_div
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def whole_lines(nbytes: int) -> int:
     """Rounded up to a multiple of the cache line."""
-    return ceil_div(nbytes, _CACHE_LINE) * _CACHE_LINE
+    return ceil_div(nbytes, CACHE_LINE) * CACHE_LINE
 
 
 class Pass(enum.IntEnum):
@@ -94,7 +94,8 @@ class Step(NamedTuple):
     when: When
     output: int  # or the weight cache, that `when` is about
     lazy: Lazy
-    #: Neighbouring steps with a number here run side by side: a thread takes all with one number.
+    #: Steps of branch 1, then 2 and so on run side by side, each branch on one thread. A lower
+    #: number than the last waits for them all. With 0, a step has the whole team.
     branch: int = 0
 
     def acquire(self) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def to_channels_last(
     *,
     input_layout: Choices = "channels_last",
     output_layout: Choices = "channels_last",
-    dtype: Any = "float32",
+    dtype: Any = None,
 ) -> Any:
     """A HybridBlock or a Symbol that computes what `model` does, with its channels last.
 
@@ -43,7 +43,7 @@ def to_channels_last(
     that the model treats as an image. A list has a choice for each tensor, and a dict for some.
 
     With ``dtype="bfloat16"`` the compiled model's convolutions compute in that on the CPU, where it
-    is quicker. Its inputs, outputs and parameters stay float32.
+    is quicker. Its inputs, outputs and parameters stay float32. The default follows `accelerate()`.
     """
     return _converted(model, Goal(True, input_layout, output_layout, dtype=dtype))
 

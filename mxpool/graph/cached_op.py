@@ -49,6 +49,7 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         super().__init__(sym, self._flags)
         self._needs_fitting = needs_fitting(graph)
         self._accelerate = acceleration.may_accelerate(graph)
+        self._dtype = acceleration.dtype
         self._names = [node.name for node in graph.variables]
         data = dict(self._flags).get("data_indices")
         self._data = parsing.integers(data) if data else range(len(self._names))
@@ -73,6 +74,7 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
             return self._run(variant, args, kwargs)
         context = Context.of_arrays(on_gpu, dict(zip(self._names, args, strict=True)))
         context.fuse, context.forward_passes, context.accelerate = fuse, passes, accelerate
+        context.dtype = self._dtype
         fitted = fit(self._graph, context)
         if fitted is self._graph and not self._needs_fitting:
             outputs = super().__call__(*args, **kwargs)

@@ -60,6 +60,7 @@ def _fitting(
         context = context_of(symbol, given, on_gpu)
         context.fuse, context.accelerate = fuse and not groups, accelerate
         context.forward_passes = () if _has_gradients(given) else (Pass.INFER, Pass.TRAIN)
+        context.dtype = acceleration.dtype
         fitted = fit(graph, context)
         try:
             executor = stock(

@@ -47,6 +47,10 @@ def _check_structure(saved: Any) -> None:
         _check_references(inputs, number, where)
         if inputs and node.get("op") == "null":
             raise GraphError(f"{where} is a variable, but has inputs")
+        if (op := str(node.get("op"))).startswith("_backward_"):
+            raise GraphError(f"{where} is {op}, a gradient, which is never saved")
+        if op.startswith("_sg_") and not node.get("subgraphs"):
+            raise GraphError(f"{where} is {op}, but has no subgraph")
         if "control_deps" in node:
             _check_references(_listed(node, "control_deps", where), number, where)
         for body in _listed(node, "subgraphs", where) if "subgraphs" in node else ():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from mxpool.core import parsing
@@ -102,7 +102,21 @@ def _substituted(group: Expression, source: Node | None, inner: Expression | Non
     return Expression(formula, operands, group.size + (inner.size if inner else 0))
 
 
-def _groups(graph: Graph, types: Types) -> dict[Node, Expression]:
+def _reads_as_stock(group: Expression, exposed: Container[Node]) -> bool:
+    """Whether its gradient reads no array of the user's that the gradients of stock's nodes do not.
+
+    The user may change such an array before the backward pass.
+    """
+    read: set[f.Formula] = set()
+    for term in f.terms(group.formula):
+        if isinstance(term, f.Apply) and term.function not in ("add", "subtract"):
+            arrays = [f.without_broadcast(x) for x in term.arguments if not isinstance(x, float)]
+            read.update(arrays if len(arrays) > 1 else ())
+    needed = (n for n in f.needed_by_gradient(group.formula) if group.operands[n].node in exposed)
+    return all(f.Operand(number) in read for number in needed)
+
+
+def _groups(graph: Graph, types: Types, exposed: Container[Node]) -> dict[Node, Expression]:
     """By their last nodes, among those that compute on what mxpool's operators have written.
 
     A node joins the group that alone reads it, unless that would compute it again for every value
@@ -115,26 +129,31 @@ def _groups(graph: Graph, types: Types) -> dict[Node, Expression]:
         if node not in readers:
             continue
         group, owner, own = _group_of(node, types) if node in ours else None, node, types[Ref(node)]
-        if group and all(types[ref].dtype == own.dtype in FLOAT_DTYPES for ref in group.operands):
+        floats = group and all(types[x].dtype == own.dtype in FLOAT_DTYPES for x in group.operands)
+        if group and floats and _reads_as_stock(group, exposed):
             reader = next(iter(readers[node])) if len(readers[node]) == 1 else None
             if reader in groups and types[Ref(reader)].lengths == own.lengths:
                 joined = _substituted(groups[reader], node, group)
-                owner, group = (reader, joined) if f.is_small(joined.formula) else (node, group)
+                if f.is_small(joined.formula) and _reads_as_stock(joined, exposed):
+                    owner, group = reader, joined
             groups[owner] = group
         for ref in groups[owner].operands if owner in groups else node.inputs:
             readers.setdefault(ref.node, set()).add(owner)
     return groups
 
 
-def fuse_formulas(graph: Graph, types: Types, lone: bool) -> Graph:
-    """Unless `lone`, a node that is alone and broadcasts nothing stays stock's, being as quick."""
-    groups, made = _groups(graph, types), dict[Ref, Ref]()
+def fuse_formulas(graph: Graph, types: Types, exposed: Container[Node], every: bool) -> Graph:
+    """Unless `every` group is wanted, a lone node that broadcasts nothing stays stock's.
+
+    `exposed` are the nodes whose arrays the user has, if there is a gradient.
+    """
+    groups, made = _groups(graph, types, exposed), dict[Ref, Ref]()
 
     def rebuild(node: Node, inputs: list[Ref]) -> Node | None:
         made.update(zip(node.inputs, inputs, strict=True))
         if not (group := groups.get(node)):
             return None
-        if not lone and group.size == 1 and "broadcast" not in repr(group.formula):
+        if not every and group.size == 1 and "broadcast" not in repr(group.formula):
             return None
         operands = [made[ref] for ref in group.operands]
         return Node(FusedElementwise.name, node.name, {"formula": repr(group.formula)}, operands)

@@ -11,7 +11,7 @@ from mxpool.ops.elementwise.operators import FusedElementwise
 from mxpool.ops.registry import OPERATORS
 
 from . import patterns, precision
-from .context import Context, Types
+from .context import Context
 from .formulas import fuse_formulas
 from .ir import Graph, Node, Ref
 from .layout.builder import is_inserted
@@ -30,28 +30,37 @@ def fuse(graph: Graph, context: Context) -> Graph:
     if not context.may_fuse:
         return graph
     graph = _in_order(graph, context, _fused)
-    lone = bool(context.forward_passes or precision.asked(graph, context))
-    return context.with_same_types(graph, fuse_formulas(graph, context.types(graph), lone))
+    every = bool(context.forward_passes or precision.asked(graph, context))
+    fused = fuse_formulas(graph, context.types(graph), _exposed(graph, context), every)
+    return context.with_same_types(graph, fused)
+
+
+def _exposed(graph: Graph, context: Context) -> set[Node]:
+    """The nodes whose arrays the user may change between a forward pass and its gradient."""
+    return set() if context.forward_passes else {*graph.variables, *(x.node for x in graph.heads)}
 
 
 def inline_formulas(graph: Graph, context: Context) -> Graph:
     """Makes a formula the last stage of the convolution that it reads, if there is no gradient."""
     if not (context.forward_passes and context.may_fuse):
         return graph
-    return _in_order(graph, context, _inlined)
+    return _in_order(graph, context, _with_tails)
 
 
-def _in_order(graph: Graph, context: Context, run: Callable[[Graph, Types, bool], Graph]) -> Graph:
-    """A chain's inputs come first in its fused node. If it was not a stage's first input, that can
-    change the order of the variables, in which MXNet's callers pass their arrays.
+def _in_order(
+    graph: Graph, context: Context, run: Callable[[Graph, Context, bool], Graph]
+) -> Graph:
+    """A chain's inputs come first in its fused node, which may disturb the graph's order unless the
+    chain was a stage's first input.
     """
-    fused = run(graph, context.types(graph), True)
-    if fused.variables != graph.variables:
-        fused = run(graph, context.types(graph), False)
+    fused = run(graph, context, True)
+    if not fused.keeps_order_of(graph):
+        fused = run(graph, context, False)
     return context.with_same_types(graph, fused)
 
 
-def _fused(graph: Graph, types: Types, any_slot: bool) -> Graph:
+def _fused(graph: Graph, context: Context, any_slot: bool) -> Graph:
+    types, exposed = context.types(graph), _exposed(graph, context)
     uses = Counter(ref.node for ref in graph.refs())
     #: For each node that ends a chain: its stage, and the fused node that computes it.
     chains: dict[Node, tuple[str, Node]] = {}
@@ -70,6 +79,11 @@ def _fused(graph: Graph, types: Types, any_slot: bool) -> Graph:
             source = node.inputs[slot].node
             if source in chains and uses[source] == 1 and (any_slot or slot == 0):
                 stage, chain = chains[source]
+                # The gradient of an activation reads the residual again, where stock's does not.
+                residual = source.inputs if stage == "residual" else ()
+                read = {ref.node for ref in chain.inputs[:1]}
+                if any(ref.node in exposed and ref.node not in read for ref in residual):
+                    continue
                 if stage in pattern.after:
                     others = inputs[:slot] + inputs[slot + 1 :]
                     return Node(chain.op, node.name, chain.attrs, chain.inputs + others)
@@ -90,8 +104,8 @@ def _fused(graph: Graph, types: Types, any_slot: bool) -> Graph:
     return graph.rebuilt(rebuild)
 
 
-def _inlined(graph: Graph, types: Types, any_slot: bool) -> Graph:
-    uses = Counter(ref.node for ref in graph.refs())
+def _with_tails(graph: Graph, context: Context, any_slot: bool) -> Graph:
+    types, uses = context.types(graph), Counter(ref.node for ref in graph.refs())
 
     def rebuild(node: Node, inputs: list[Ref]) -> Node | None:
         if node.op != FusedElementwise.name:

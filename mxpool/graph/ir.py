@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,9 @@ from mxpool.ops.registry import operator_for
 from .errors import REFUSALS, GraphError, cause_of
 
 Value = TypeVar("Value")
+_RANDOM = re.compile(
+    "random|_sample_|shuffle|Dropout|RNN|_npi_(normal|uniform|choice|multinomial|bernoulli)"
+)
 
 
 class Ref(NamedTuple):
@@ -41,6 +45,10 @@ class Node:
     @property
     def is_variable(self) -> bool:
         return self.op == "null"
+
+    @property
+    def is_random(self) -> bool:
+        return bool(_RANDOM.search(self.op)) or self.attrs.get("act_type") == "rrelu"
 
     @property
     def operator(self) -> Operator[Any] | None:
@@ -162,6 +170,11 @@ class Graph:
         declared = (LAYOUTS.get(node.attrs.get("__layout__", "")) for node in self.variables)
         takes = (layout and layout.channels_last for layout in declared)
         return any(takes) or any(node.is_channels_last() for node in self.nodes)
+
+    def keeps_order_of(self, other: Graph) -> bool:
+        """Callers pass variables' arrays in order, and random nodes draw in turn from a seed."""
+        mine, theirs = ([n.name for n in each.nodes if n.is_random] for each in (self, other))
+        return self.variables == other.variables and mine == theirs
 
     def refs(self) -> list[Ref]:
         """Each use of a tensor, as the graph's output or as a node's input."""

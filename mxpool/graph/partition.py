@@ -25,7 +25,7 @@ def partition(graph: Graph, context: Context) -> Graph:
     outputs = {node: found for node in graph.nodes if (found := _outputs(node, types))}
     runs = [run for run in _runs(graph, outputs) if len(run) > 1]
     result = _replaced(graph, runs, outputs, types) if runs else graph
-    return result if result.variables == graph.variables else graph
+    return result if result.keeps_order_of(graph) else graph
 
 
 def _outputs(node: Node, types: Types) -> dict[Ref, str]:

@@ -53,7 +53,6 @@ def needs_fitting(graph: Graph) -> bool:
 
 
 def fit(graph: Graph, context: Context) -> Graph:
-    context.dtype = acceleration.dtype
     fitted = acceleration.accelerate(graph, context) if context.accelerate else graph
     accelerated = fitted is not graph
     try:

@@ -99,16 +99,16 @@ def _takers(
 ) -> dict[Node, list[int]]:
     """The nodes that would take bfloat16, each with its slots for it.
 
-    They are the convolutions, and the other nodes that a taker reads, but for the graph's outputs.
-    Those may be `views`, such as reshapes, where there is no gradient.
+    They are the convolutions, and the other nodes that only takers read, so that no digit is lost
+    to a reader in float32. Those may be `views`, such as reshapes, where there is no gradient.
     """
     takers: dict[Node, list[int]] = {}
-    wanted, heads = set[Node](), {ref.node for ref in graph.heads}
+    read_in_full = {ref.node for ref in graph.heads}
     for node in reversed(graph.nodes):
-        follows = node in wanted and node not in heads and not _is_convolution(node)
-        if (follows or node in convolutions) and (slots := _feature_maps(node, types, views)):
+        may_take = node in convolutions if _is_convolution(node) else node not in read_in_full
+        if slots := _feature_maps(node, types, views) if may_take else []:
             takers[node] = slots
-            wanted |= {node.inputs[slot].node for slot in slots}
+        read_in_full |= {ref.node for slot, ref in enumerate(node.inputs) if slot not in slots}
     return takers
 
 

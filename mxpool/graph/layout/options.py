@@ -20,7 +20,7 @@ Choices = str | Sequence[str] | Mapping[str, str]
 
 SIDES = {"channels_last": True, "channels_first": False}
 CHOICES = (*SIDES, "unchanged", *LAYOUTS)
-#: On a convolution that is to compute in a dtype other than that of its arrays.
+#: On a convolution whose model was given a dtype to compute in.
 COMPUTES_IN = "__computes_in__"
 
 
@@ -39,11 +39,12 @@ class Goal:
     last: bool
     input_layout: Choices
     output_layout: Choices
-    #: What its convolutions are to compute in.
-    dtype: str = field(default="float32", kw_only=True)
+    #: What its convolutions are to compute in, whatever `accelerate()` has been told.
+    dtype: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", compute_dtype(self.dtype))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", compute_dtype(self.dtype))
         for option in ("input_layout", "output_layout"):
             given = getattr(self, option)
             listed = given if isinstance(given, list | tuple) else [given]

@@ -161,7 +161,7 @@ def rewrite(symbol: Any, goal: Goal, variables: Variables | None = None) -> Rewr
     for node in graph.nodes:
         if node.op in ("Convolution", "Deconvolution") and not goal.last:
             node.attrs.pop(COMPUTES_IN, None)
-        elif node.op in ("Convolution", "Deconvolution") and goal.dtype != "float32":
+        elif node.op in ("Convolution", "Deconvolution") and goal.dtype:
             node.attrs[COMPUTES_IN] = goal.dtype
     if not goal.last:
         for node in graph.nodes:

@@ -112,8 +112,8 @@ void run_steps(const Operator& op, const Routine& routine, const Requests& reque
   std::vector<int64_t> statuses(steps.size());
   for (size_t first = 0, end; first < steps.size(); first = end) {
     int branches = 0;
-    for (end = first; end < steps.size() && steps[end].branch > 0; ++end) {
-      branches = std::max(branches, steps[end].branch);
+    for (end = first; end < steps.size() && steps[end].branch >= std::max(branches, 1); ++end) {
+      branches = steps[end].branch;
       // Finding an array may copy it, or throw, so it is not left to the team.
       for (const Array& array : steps[end].arrays) {
         if (array.space != kNowhere) memory.start(array);

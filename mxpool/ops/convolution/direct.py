@@ -127,7 +127,8 @@ class Direct:
 
         def run(routine: Routine, x: Map, packed: Array, bias: Array) -> None:
             inputs = (dnnl.ARG_SRC, dnnl.ARG_WEIGHTS, dnnl.ARG_BIAS, dnnl.ARG_FIRST_POST_OP_SOURCE)
-            with tail.in_two(routine, self.result, not tail.activation.keeps_nan, False) as y:
+            activates = not tail.activation.keeps_nan
+            with tail.finished_apart(routine, self.result, activates, slices=False) as y:
                 arrays = (x.array, packed, bias, tail.residual, y.array)
                 primitive.run_in(routine, dict(zip((*inputs, dnnl.ARG_DST), arrays, strict=True)))
 

@@ -112,6 +112,8 @@ be the x0 of a ``formula``, as in FusedElementwise, but then there is no gradien
         if params.formula is None:
             return super().shapes(params, known)
         inner = {name: shape for name, shape in known.items() if name != "output"}
+        if "x0" in known:
+            inner["output"] = known["x0"]
         shapes = dict(super().shapes(params, inner))
         shapes["x0"] = shapes.pop("output")
         return {**shapes, **params.formula_shapes({**known, "x0": shapes["x0"]})}

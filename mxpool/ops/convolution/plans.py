@@ -65,7 +65,7 @@ class ConvolutionPlan(Plan):
     def _epilogue(self, routine: Routine) -> Epilogue:
         return Epilogue(self.fused, self.matrix, routine, self.method.weight_dtype)
 
-    def _inlined(self, routine: Routine) -> tuple[Map, ...] | None:
+    def _tail_operands(self, routine: Routine) -> tuple[Map, ...] | None:
         """The formula's other operands, if they are such that the method can apply it."""
         assert self.last
         result = self.method.result.shape
@@ -85,7 +85,7 @@ class ConvolutionPlan(Plan):
         tail = Tail(Map(output, self.matrix.dtype, pitch), routine["residual"], self.fused)
         if last is None:
             self._forward(routine, tail)
-        elif (operands := self._inlined(routine)) is not None:
+        elif (operands := self._tail_operands(routine)) is not None:
             y = Map(output, last.result.dtype, pitch)
             self._forward(routine, tail._replace(y=y, formula=last.formula, operands=operands))
         else:

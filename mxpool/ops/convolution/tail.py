@@ -47,7 +47,7 @@ class Tail(NamedTuple):
         return Tail(self.y, formula=f.applied(self.formula, [first, *others]), operands=operands)
 
     @contextmanager
-    def in_two(
+    def finished_apart(
         self, routine: Routine, sums: ArrayType, activates: bool, slices: bool
     ) -> Iterator[Map]:
         """For a method that adds the residual, perhaps `activates`, and applies no formula.

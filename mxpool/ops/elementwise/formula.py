@@ -79,6 +79,10 @@ def applied(formula: Formula, arguments: Sequence[Formula]) -> Formula:
     return with_leaves(formula, lambda x: arguments[x.number] if isinstance(x, Operand) else x)
 
 
+def without_broadcast(term: Formula) -> Formula:
+    return term.arguments[0] if isinstance(term, Apply) and term.function == "broadcast" else term
+
+
 def is_small(formula: Formula) -> bool:
     """Whether it is within the limits."""
     few = len(operands(formula)) <= OPERANDS and len(numbers(formula)) <= NUMBERS
@@ -172,12 +176,12 @@ def shape_of(formula: Formula, shapes: dict[int, Shape], wanted: Shape | None) -
         return wanted
     assert isinstance(formula, Apply)
     arrays = [each for each in formula.arguments if not isinstance(each, float)]
-    loose = [x for x in arrays if isinstance(x, Apply) and x.function == "broadcast"]
+    loose = [x for x in arrays if without_broadcast(x) is not x]
     slopes = arrays.pop() if formula.function == "prelu" and len(arrays) > 1 else None
     strict, found = [x for x in arrays if x not in loose], []
     for each in strict:
         found.append(wanted := shape_of(each, shapes, wanted))
-    others = [shape_of(each.arguments[0], shapes, None) for each in loose]
+    others = [shape_of(without_broadcast(each), shapes, None) for each in loose]
     if slopes is not None:
         default = wanted[-1:] if wanted else None
         others.append(shape_of(slopes, shapes, None) or shape_of(slopes, shapes, default))

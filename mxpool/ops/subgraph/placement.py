@@ -18,8 +18,8 @@ class Slice(NamedTuple):
     whole: int
     channel: int  # the first
     pitch: int
-    #: The member that then has no need to copy it.
-    spares: Member
+    #: The member that would otherwise copy it.
+    copier: Member
 
 
 def slices(
@@ -29,9 +29,10 @@ def slices(
 
     `outer` are those that have a place already.
     """
-    pairs, refusals = list(zip(members, uses, strict=True)), Counter[int]()
+    pairs = list(zip(members, uses, strict=True))
+    dense_uses = Counter[int]()  # the reads and writes of each tensor that cannot take a pitch
     for member, use in pairs:
-        refusals.update(t for name, t in member.tensors.items() if name not in use.plan.sliceable)
+        dense_uses.update(t for name, t in member.tensors.items() if name not in use.plan.sliceable)
     found: dict[int, Slice] = {}
 
     def place(tensor: int, whole: int, channel: int, pitch: int, member: Member) -> None:
@@ -46,13 +47,13 @@ def slices(
 
     for member, use in reversed(pairs):
         for name, channel in use.plan.contained.items():
-            if refusals[tensor := member.tensors[name]] == 1:  # which is the concatenation's own
+            if dense_uses[tensor := member.tensors[name]] == 1:  # this one
                 place(tensor, member.outputs[0], channel, use.shapes["output"][-1], member)
     for member, use in pairs:
         for name, first in use.plan.views.items():
             if first is None:
                 place(member.tensors[name], member.inputs[0], 0, 0, member)
-            elif not refusals[member.tensors[name]]:
+            elif not dense_uses[member.tensors[name]]:
                 place(member.tensors[name], member.inputs[0], first, use.shapes["data"][-1], member)
     return found
 

@@ -93,21 +93,27 @@ class SubgraphPlan(Plan):
         several = max(self._shapes[self._body.outputs[0]][:1], default=0) > 1
         if pass_ is not Pass.INFER or not several or not (batched := self._batched()):
             return set(), [(members, 1)]
-        samples, repeats, found = self._shapes[min(batched)][0], 1, []
-        threads = thread_count() if samples % thread_count() == 0 else 1
-        for member in reversed(members):
-            tensors = {*member.tensors.values()}
-            data, weights = (
-                sum(self._nbytes(tensor, self._shapes) for tensor in some)
-                for some in (tensors & batched, tensors - batched)
-            )
-            # Each turn reads the weights again.
-            most = min(samples, int(data / (_DATA_PER_WEIGHT * weights + 1))) if weights else 1
-            wanted = min(max(ceil_div(data, _CACHED_BYTES), threads), most)
-            counts = (n for n in range(threads, wanted + 1, threads) if samples % n == 0)
-            found.append((member, repeats := max(repeats, 1, *counts)))
+        repeats, found = 1, []
+        for member in reversed(members):  # none has fewer repeats than a later one
+            repeats = max(repeats, self._repeats(member, batched))
+            found.append((member, repeats))
         runs = itertools.groupby(reversed(found), lambda pair: pair[1])
         return batched, [([member for member, _ in run], repeats) for repeats, run in runs]
+
+    def _repeats(self, member: Member, batched: set[int]) -> int:
+        """The turns that it would like to take. Their number divides the samples."""
+        tensors, samples = {*member.tensors.values()}, self._shapes[min(batched)][0]
+        data, weights = (
+            sum(self._nbytes(tensor, self._shapes) for tensor in some)
+            for some in (tensors & batched, tensors - batched)
+        )
+        if not weights:
+            return 1  # it goes along with the layers after it
+        threads = thread_count() if samples % thread_count() == 0 else 1
+        wanted = max(ceil_div(data, _CACHED_BYTES), threads)
+        affordable = int(data / (_DATA_PER_WEIGHT * weights + 1))  # each turn reads the weights
+        counts = range(threads, min(wanted, affordable, samples) + 1, threads)
+        return max((count for count in counts if samples % count == 0), default=1)
 
     def _section(self, members: list[Member], repeats: int, batched: set[int]) -> _Part:
         shapes = dict(self._shapes)
@@ -139,7 +145,7 @@ class SubgraphPlan(Plan):
         for member, use in zip(members, uses, strict=True):
             mine = {name: slices[t] for name, t in member.tensors.items() if t in slices}
             pitches = {name: each.pitch for name, each in mine.items() if each.pitch}
-            in_place = tuple(name for name, each in mine.items() if each.spares is member)
+            in_place = tuple(name for name, each in mine.items() if each.copier is member)
             with member.blamed():
                 own = _routine(use, routine.pass_, thread_count(), in_place, **pitches)
             hidden = dict(_hidden(member, use, own))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from mxpool.core.dtypes import DTYPES
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan
 from mxpool.core.routine import Routine
+from mxpool.ops.elementwise.sums import flat
 from mxpool.ops.movement.rows import copy_rows
-
-#: A reshaped array is copied in rows of at most this many bytes, for the threads to share.
-_ROW_BYTES = 4096
 
 
 class ReshapePlan(Plan):
@@ -23,8 +22,8 @@ class ReshapePlan(Plan):
 
     def forward(self, routine: Routine) -> None:
         if "output" not in routine.in_place:
-            size = math.gcd(self._nbytes, _ROW_BYTES) if self._nbytes % 256 == 0 else self._nbytes
-            launch = copy_rows(self._nbytes // size, size, size, size)
+            rows, size, _, _ = flat(self._nbytes, DTYPES["uint8"])
+            launch = copy_rows(rows, size, size, size)
             routine.run(launch, routine["data"], routine["output"])
 
 

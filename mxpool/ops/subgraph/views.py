@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from mxpool.core.dtypes import itemsize_of
 from mxpool.core.errors import OperatorError
-from mxpool.core.layout import UNKNOWN, Shape
+from mxpool.core.layout import UNKNOWN, Shape, filled_in
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
 from mxpool.core.parameters import Parameters, count, flag, sizes
 from mxpool.core.parsing import INT_MAX
@@ -33,14 +33,27 @@ class View(Operator[P]):
         return Signature()
 
     def shapes(self, params: P, known: Shapes) -> Shapes:
-        data = known.get("data", (UNKNOWN,))
-        return {} if UNKNOWN in data else self.results(params, data)
+        if (data := known.get("data")) is None:
+            return {}
+        for output in filter(None, map(known.get, self.signature(params).outputs)):
+            if UNKNOWN in data and UNKNOWN not in output:
+                data = self.completed(data, output)
+        return {"data": data, **self.results(params, data)}
+
+    @abstractmethod
+    def completed(self, data: Shape, output: Shape) -> Shape:
+        """`data`, with unknown lengths that follow from an output's, such as a state's batch."""
 
     @abstractmethod
     def results(self, params: P, data: Shape) -> Shapes: ...
 
 
 class _Reshaping(View[P]):
+    def completed(self, data: Shape, output: Shape) -> Shape:
+        if data.count(UNKNOWN) > 1 or 0 in data:
+            return data
+        return filled_in(data, (math.prod(output) // -math.prod(data),) * len(data))
+
     def keeps_samples(self, params: P) -> bool:
         """Whether the same parameters serve for any number of samples."""
         return True
@@ -59,6 +72,10 @@ class ReshapeParams(Parameters):
     reverse: bool = flag(False, "Read the codes from the last axis back.")
 
 
+def _product(lengths: Shape) -> int:
+    return UNKNOWN if UNKNOWN in lengths else math.prod(lengths)
+
+
 def _decoded(codes: Shape, data: Shape) -> list[int]:
     """With -1 still in the place of a length that the size decides."""
     lengths: list[int] = []
@@ -67,7 +84,9 @@ def _decoded(codes: Shape, data: Shape) -> list[int]:
         if code == -2:
             found = data[axis:]
         elif code == -3:
-            found = (data[axis] * data[axis + 1],)
+            found = (_product(data[axis : axis + 2]),)
+        elif code == -4 and data[axis] == UNKNOWN:
+            found = (next(left), next(left))
         elif code == -4:
             a, b = next(left), next(left)
             found = (data[axis] // b if a == -1 else a, data[axis] // a if b == -1 else b)
@@ -92,6 +111,8 @@ class Reshape(_Reshaping[ReshapeParams]):
     def results(self, params: ReshapeParams, data: Shape) -> Shapes:
         step, size = -1 if params.reverse else 1, math.prod(data)
         lengths = _decoded(params.shape[::step], data[::step])[::step]
+        if UNKNOWN in data:
+            return {"output": tuple(lengths)}
         rest = size // max(abs(math.prod(lengths)), 1)
         if math.prod(shape := tuple(rest if each == -1 else each for each in lengths)) != size:
             raise OperatorError(
@@ -104,7 +125,7 @@ class Flatten(_Reshaping[Parameters]):
     name, params = "Flatten", Parameters
 
     def results(self, params: Parameters, data: Shape) -> Shapes:
-        return {"output": (data[0], math.prod(data[1:]))}
+        return {"output": (data[0], _product(data[1:]))}
 
 
 @dataclass(frozen=True)
@@ -126,10 +147,15 @@ class _Cutting(View[Any]):
     def takes(self, params: Any, rank: int) -> bool:
         return rank > 1 and params.axis in (-1, rank - 1)
 
+    def completed(self, data: Shape, output: Shape) -> Shape:
+        return (*filled_in(data, output)[:-1], data[-1])
+
     @abstractmethod
     def parts(self, params: Any, channels: int) -> dict[str, range]: ...
 
     def results(self, params: Any, data: Shape) -> Shapes:
+        if data[-1] == UNKNOWN:
+            return {}
         return {
             name: (*data[:-1], len(part)) for name, part in self.parts(params, data[-1]).items()
         }

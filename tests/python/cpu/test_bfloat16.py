@@ -9,7 +9,7 @@ import routes
 from arrays import assert_close, sample
 from convolving import LAST
 from driving import ndarray
-from models import assert_near, last, noise, operators, randomize
+from models import assert_near, last, noise, operators, randomize, values_for
 from mxnet.contrib import amp
 from mxnet.gluon import nn
 from processes import python
@@ -174,6 +174,29 @@ def test_digits_are_learnt_as_well_as_in_float32():
             trainer.step(50)
         accuracy[dtype] = (net(x[1400:]).argmax(1) == label[1400:]).mean().asscalar()
     assert accuracy["bfloat16"] > max(accuracy["float32"] - 0.025, 0.9)
+
+
+@needs_bfloat16
+def test_a_sum_that_float32_arithmetic_reads_too_is_not_rounded():
+    params = {"kernel": (1, 1), "num_filter": 8}
+    moved = mx.sym.Convolution(mx.sym.var("data"), **params) + 300
+    graph = mx.sym.Group([moved - 300, mx.sym.Convolution(moved, **params)])
+    x, *weights = values_for(graph, data=(2, 8, 4, 4)).values()
+    expected = mx.nd.CachedOp(graph)(*map(mx.nd.array, (x, *weights)))[0]
+    lowered = mxpool.to_channels_last(graph, dtype="bfloat16")
+    actual = mx.nd.CachedOp(lowered)(*map(mx.nd.array, (last(x), *weights)))[0]
+    assert_rounded(actual.asnumpy(), last(expected.asnumpy()))
+
+
+def test_float32_that_was_chosen_or_compiled_stays_under_a_later_switch(net):
+    expected = results(net, IMAGES)
+    chosen, earlier = (mxpool.to_channels_last(net, dtype=dtype) for dtype in ("float32", None))
+    earlier.hybridize()
+    compiled = mx.nd.CachedOp(graph := earlier(mx.sym.var("data")))
+    mxpool.accelerate(dtype="bfloat16")
+    assert_near(results(chosen, last(IMAGES))[0], last(expected[0]), 5e-4)
+    weights = (net.collect_params()[name].data() for name in graph.list_inputs()[1:])
+    assert_near(compiled(mx.nd.array(last(IMAGES)), *weights) - 1000, last(expected[0]), 5e-4)
 
 
 def test_a_processor_without_the_instructions_runs_float32(net, monkeypatch):

@@ -15,6 +15,7 @@ from mxnet.gluon import nn
 from processes import python, script
 
 from mxpool import cli
+from mxpool.graph import GraphError, files
 
 X = noise((2, 3, 6, 8))
 MODEL = ("model-symbol.json", "model-0007.params")
@@ -227,6 +228,13 @@ def test_a_parameter_of_the_wrong_shape(convert, name, shape, needed):
     with pytest.raises(SystemExit, match=f"does not fit the graph: {name} has shape .*{needed}"):
         convert(*MODEL)
     assert not Path("out-symbol.json").exists()
+
+
+@pytest.mark.parametrize("op", ["_backward_BatchNorm_v1", "_sg_mkldnn_fully_connected"])
+def test_operators_that_would_crash_alone_are_refused(op):
+    saved = mx.sym.relu(mx.sym.var("data"), name="y").tojson().replace('"relu"', f'"{op}"')
+    with pytest.raises(GraphError, match=f"node 1 is {op}"):
+        files.parse_graph(saved.encode())
 
 
 def test_random_damage():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from arrays import assert_close, sample
 from driving import ndarray
-from models import assert_near, assert_same_symbol, noise, operators
+from models import assert_near, assert_same_symbol, noise, operators, values_for
 from mxnet import sym as F
 
 import mxpool
@@ -143,7 +143,8 @@ def conv(x):
     return F.Convolution(x, kernel=(1, 1), num_filter=4)
 
 
-def excited(x):
+def excited(data):
+    x = conv(data)
     gate = F.sigmoid(conv(F.Pooling(x, global_pool=True, pool_type="avg")))
     return F.relu(F.broadcast_mul(conv(x), gate) + x)
 
@@ -152,10 +153,10 @@ def excited(x):
 GROUPS = {
     "hard swish": (lambda x: (y := conv(x)) * (F.clip(y + 3, 0, 6) / 6), "Convolution Elementwise"),
     "prelu": (lambda x: F.LeakyReLU(conv(x), act_type="prelu"), "Convolution Elementwise"),
-    "gate": (excited, "Convolution Pooling Convolution sigmoid Elementwise"),
+    "gate": (excited, "Convolution Convolution Pooling Convolution sigmoid Elementwise"),
     "read outside": (
-        lambda x: F.Group([y := conv(x) * 2 + 1, F.square(y) - y]),
-        "Convolution Elementwise Elementwise",
+        lambda x: F.Group([F.cos(y := conv(x) * 2 + 1), F.square(y) - y]),
+        "Convolution Elementwise cos Elementwise",
     ),
     "four operands": (
         lambda x: (conv(x) * conv(x) + 1) * conv(x) * conv(x),
@@ -188,6 +189,31 @@ def test_a_sum_that_stock_refuses_at_a_later_size_is_refused():
     assert compiled(x, weight, x).mean() == 8
     with pytest.raises(mx.MXNetError, match="must"):
         compiled(x, weight, mx.nd.ones((1, 1, 3, 4)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda y, other: F.sigmoid(y + other),
+        lambda y, other: F.relu(F.BatchNorm(y, axis=-1) + other),
+        lambda y, other: F.Group([F.tanh(y) * 2 + other, y]),
+    ],
+)
+def test_arrays_that_stocks_gradient_does_not_read_may_change_before_it(build):
+    y = F.Convolution(F.var("data"), kernel=(1, 1), num_filter=4, layout="NHWC")
+    graph, gradients = build(y, F.var("other")), []
+    for changes in (False, True):
+        values = values_for(graph, data=(2, 3, 3, 4))
+        arrays = {name: mx.nd.array(values[name]) for name in graph.list_inputs()}
+        arrays["data"].attach_grad()
+        with mx.autograd.record():
+            outputs = mx.nd.CachedOp(graph)(*arrays.values())
+        result, *shown = outputs if isinstance(outputs, list) else [outputs]
+        for array in (arrays["other"], *shown) * changes:
+            array[:] = 9
+        result.backward(mx.nd.array(noise(result.shape)))
+        gradients.append(arrays["data"].grad)
+    assert_near(*gradients)
 
 
 def test_numpy_mode():

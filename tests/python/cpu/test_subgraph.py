@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 from models import assert_near, last, noise, operators, values_for
 from mxnet import sym as F
+from processes import script
+from switching import on_both
 
 import mxpool
 from mxpool.core.routine import Pass
+from mxpool.graph import estimates
 from mxpool.graph.context import Context
 from mxpool.graph.ir import Graph
 from mxpool.graph.pipeline import fit
@@ -120,6 +123,60 @@ def test_results(case, backend, monkeypatch):
         for _ in range(2):  # the second time with packed weights
             for actual, right in zip(executor.forward(), expected, strict=True):
                 assert_near(actual, right)
+
+
+def test_a_section_waits_for_the_one_before_whose_memory_it_takes():
+    """Of four threads one is usually late. The second section packs nothing, which would wait."""
+    source = """
+        import mxnet as mx, mxpool
+        from models import assert_near, last, values_for
+        F = mx.sym
+        y = F.var("data")
+        for _ in range(2):
+            y = F.relu(F.Convolution(y, kernel=(1, 1), num_filter=32))
+        y = F.relu(F.BatchNorm(F.Pooling(y, kernel=(2, 2), stride=(2, 2))))
+        y = F.Pooling(y, global_pool=True, pool_type="avg")
+        x, *weights = map(values_for(y, data=(8, 16, 96, 96)).get, y.list_inputs())
+        expected = last(mx.nd.CachedOp(y)(*map(mx.nd.array, (x, *weights))).asnumpy())
+        compiled = mx.nd.CachedOp(mxpool.to_channels_last(y))
+        arrays = list(map(mx.nd.array, (last(x), *weights)))
+        for _ in range(20):
+            assert_near(compiled(*arrays), expected)
+    """
+    script(source, OMP_NUM_THREADS=4)
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        F.tanh,
+        lambda y: F.split(F.concat(y, y), 2)[0],
+        lambda y: F.reshape(F.reshape(y, (0, -4, 2, -1, -2)), (0, -3, -2)),
+    ],
+)
+def test_a_states_batch_follows_from_what_it_is_multiplied_by(gate):
+    original = gate(conv(F.zeros((0, 16, 6, 6)))) * conv(F.var("data"))
+    converted, values = mxpool.to_channels_last(original), values_for(original, data=(3, 16, 6, 6))
+    (expected,), values["data"] = stock_results(original, values), last(values["data"])
+    assert_near(mx.nd.CachedOp(converted)(*map(mx.nd.array, values.values())), expected)
+    assert converted.simple_bind(mx.cpu(), "null", data=(3, 6, 6, 16)).outputs[0].shape[0] == 3
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda y, noise: F.Group([F.random.normal_like(y), conv(y + noise())]),
+        lambda y, noise: noise() * conv(noise() + y),
+        lambda y, noise: noise() + F.Convolution(noise() + y, kernel=(1, 1), num_filter=16),
+    ],
+)
+def test_random_nodes_draw_in_stocks_order(build, monkeypatch):
+    monkeypatch.setattr(estimates, "pays", lambda _: True)
+    graph = build(conv(F.var("data")), lambda: F.random.normal(shape=(2, 16, 5, 5)))
+    values = values_for(graph, data=(2, 16, 5, 5))
+    for expected, actual in zip(*on_both(lambda: stock_results(graph, values)), strict=True):
+        assert_near(actual, expected)
+    assert mxpool.acceleration_report()[-1].accelerated
 
 
 def test_a_change_to_one_weight_or_statistic_is_seen():

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mxpool.core.dtypes import DType
+from mxpool.core.routine import CACHE_LINE
 from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.arguments import InMemory, arrays_of, reals_of, table_of
@@ -29,8 +30,6 @@ from mxpool.ops.elementwise import formula as f
 from mxpool.ops.elementwise.kernels import evaluated
 
 from .arguments import TASK_POSITIONS, WIDTH, Arguments, FilterBlock, KernelKey, Run, Zone, heights
-
-_CACHE_LINE = 64
 
 
 class _Task(NamedTuple):
@@ -157,7 +156,7 @@ class _RegisterBlock:
         (tall, _), vector_bytes = heights(), target().vector_bytes
         shares = (self.task.positions + (tall - 1)) // tall
         step = (v.constant(self.width * vector_bytes, I32) // shares.to(I32)).to(I64)
-        step = v.minimum(step, _CACHE_LINE)
+        step = v.minimum(step, CACHE_LINE)
         start = self.args.panel // vector_bytes * step * (self.row // tall)
         return Variable(memory.address(first, I8, self.args.panel * self.width, start)), step
 

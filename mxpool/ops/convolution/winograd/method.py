@@ -224,7 +224,7 @@ class Winograd(Gemm):
             self._pack(routine, False, *arrays)
 
         def run(routine: Routine, x: Map, packed: Array, bias: Array) -> None:
-            with tail.in_two(routine, self.result, activates=True, slices=True) as y:
+            with tail.finished_apart(routine, self.result, activates=True, slices=True) as y:
                 self._convolve(routine, False, x, packed, bias, tail._replace(y=y))
 
         nbytes = 4 * self._to_output.packed_floats * self.params.num_group
