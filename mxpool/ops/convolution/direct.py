@@ -6,6 +6,7 @@ primitive asks for.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,10 +22,21 @@ from mxpool.backends.onednn.primitives import (
 from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.layout import Shape, strides_of
 from mxpool.core.routine import NOTHING, Array, Routine
-from mxpool.ops.elementwise.plans import ArrayType
+from mxpool.ops.elementwise.formula import Operand
+from mxpool.ops.elementwise.plans import ArrayType, FormulaPlan
 
 from .params import ConvolutionParams
 from .tail import Map, Tail
+
+_FLOAT32 = DTYPES["float32"]
+
+
+def _widened(routine: Routine, array: Array, given: ArrayType) -> Array:
+    wide = given._replace(dtype=_FLOAT32)
+    FormulaPlan(Operand(0), [given], wide).run(
+        routine, [array, copy := routine.allocate(wide.nbytes)]
+    )
+    return copy
 
 
 def _channels_second(items: Shape) -> Shape:
@@ -160,8 +172,9 @@ class Direct:
         forward, mode = (source, weights, None, result, *self._window), dnnl.FORWARD_TRAINING
         primitive = self._primitive("forward", False, *forward, attributes(), mode=mode)
         if name != "forward":
+            summed = max(self.dtype, self.weight_dtype, key=lambda dtype: dtype.itemsize)
             # The data's gradient takes no bias.
-            terms = {"backward_data": [weights]}.get(name, [tensor(dims, self.weight_dtype), None])
+            terms = {"backward_data": [weights]}.get(name, [tensor(dims, summed), None])
             arguments = (source, *terms, result, *self._window)
             primitive = self._primitive(name, False, *arguments, primitive, attributes())
         return primitive, tensor(dims, self.weight_dtype, strides)
@@ -176,6 +189,17 @@ class Direct:
         primitive.run_in(routine, {roles[0]: dy, dnnl.ARG_WEIGHTS: packed, roles[1]: dx})
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
+        lengths = map(min, self.data[1:-1], self.result.shape[1:-1])
+        is_short = any(map(operator.lt, lengths, self.params.spans))
+        if self.dtype != _FLOAT32 and (is_short or self.params.rank == 3):
+            # There oneDNN 3.2's bfloat16 kernels read scratch memory that they have not written.
+            wide = Direct(self.params, self.data, _FLOAT32)
+            wide.weight_dtype = self.weight_dtype
+            dy, x = (
+                _widened(routine, *each)
+                for each in ((dy, self.result), (x, ArrayType(self.data, self.dtype)))
+            )
+            return wide.weight_gradient(routine, dy, x, d_weight)
         (primitive, stored), role = self._backward("backward_weights"), dnnl.ARG_DIFF_WEIGHTS
         source, result = (dy, x) if self.params.transposed else (x, dy)
         packed = routine.allocate(primitive.nbytes(role))

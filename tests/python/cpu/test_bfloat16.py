@@ -127,6 +127,13 @@ def test_feature_maps_stay_bfloat16_and_stock_never_sums_their_gradients(net):
         ("Convolution", (2, 9, 8, 18), {"kernel": (3, 3), "stride": (2, 1), "num_filter": 50}),
         ("Convolution", (2, 9, 8, 20), {"kernel": (3, 5), "num_filter": 20, "num_group": 20}),
         ("Convolution", (2, 4, 3, 5, 8), {"kernel": (2, 2, 3), "num_filter": 7}),
+        ("Convolution", (3, 2, 2, 5, 8), {"kernel": (3, 3, 3), "pad": (1, 1, 1), "num_filter": 3}),
+        ("Convolution", (2, 7, 1, 3, 24), {"kernel": (5, 5, 3), "pad": (2, 2, 1), "num_filter": 3}),
+        (
+            "Convolution",
+            (2, 1, 10),
+            {"kernel": (5,), "stride": (2,), "pad": (2,), "num_filter": 16},
+        ),
         ("Deconvolution", (2, 11, 16), {"kernel": (4,), "stride": (2,), "num_filter": 12}),
     ],
 )
