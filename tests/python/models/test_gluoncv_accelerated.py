@@ -122,7 +122,10 @@ def test_a_program_gives_stocks_results(name):
     assert any(outcome.accelerated for outcome in mxpool.acceleration_report())
 
 
-def test_export_block_writes_stocks_files(tmp_path):
+def test_export_block_writes_stocks_files(tmp_path, monkeypatch):
+    # GluonCV removes it and does not put it back, which changes the graphs of later models.
+    monkeypatch.setattr(mx.sym.contrib, "box_encode", mx.sym.contrib.box_encode)
+
     def export():
         net = model("ssd_512_mobilenet1.0_voc", (1, 3, 288, 320))
         gluoncv.utils.export_block(str(tmp_path / "ssd"), net, data_shape=(288, 320, 3))
