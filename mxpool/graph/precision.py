@@ -6,6 +6,7 @@ bfloat16 on its way from one such convolution to another. Sums are float32 insid
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -21,6 +22,8 @@ from .patterns import FUSED_CONVOLUTIONS
 LOW, FULL = "bfloat16", "float32"
 #: With fewer, as in an image, a convolution gains nothing and its input would lose digits.
 _LEAST_CHANNELS = 8
+#: Training converts the weights for each pass, which takes this many positions to make up for.
+_POSITIONS_PER_CHANNEL = 2
 _AMP_CASTS = ("amp_cast", "amp_multicast")
 
 
@@ -69,12 +72,14 @@ def asked(graph: Graph, context: Context) -> list[Node]:
     return [node for node in found if node.attrs.get(COMPUTES_IN, context.dtype) == LOW]
 
 
-def _gains(node: Node, types: Types) -> bool:
+def _gains(node: Node, types: Types, trains: bool) -> bool:
     """Channels are multiplied in pairs, but for those of a depthwise layer."""
     data = types[node.inputs[0]]
     channels, (groups,) = data.lengths[-1], node.integers("num_group", (1,))
     pairs = channels // groups % 2 == 0 or channels == groups == int(node.attrs["num_filter"])
-    return data.dtype == FULL and channels >= _LEAST_CHANNELS and pairs
+    *positions, filters = types[Ref(node)].lengths
+    deep = trains and math.prod(positions) < _POSITIONS_PER_CHANNEL * max(channels, filters)
+    return data.dtype == FULL and channels >= _LEAST_CHANNELS and pairs and not deep
 
 
 def _feature_maps(node: Node, types: Types, views: bool) -> list[int]:
@@ -121,7 +126,7 @@ def lower_precision(graph: Graph, context: Context) -> Graph:
         context.notes.append("float32, since this processor cannot multiply bfloat16")
         return graph
     types = context.types(graph)
-    convolutions = {node for node in candidates if _gains(node, types)}
+    convolutions = {node for node in candidates if _gains(node, types, not context.forward_passes)}
     context.notes.append(
         f"in bfloat16: {len(convolutions)}, in float32: {len(candidates) - len(convolutions)}"
     )

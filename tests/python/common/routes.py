@@ -220,7 +220,7 @@ def _check(progress, accelerated, dtype):
 def _work(progress, stop, way):
     accelerated, dtype = WAYS[way]
     mxpool.accelerate(accelerated, dtype=dtype)
-    precision._LEAST_CHANNELS = 1
+    precision._LEAST_CHANNELS = precision._POSITIONS_PER_CHANNEL = 0
     estimates.pays = lambda _: True  # or these small graphs would be left to stock
     warnings.filterwarnings("ignore", "no layer takes|Cannot decide type")
     while progress.seed < stop:

@@ -206,6 +206,15 @@ def test_float32_that_was_chosen_or_compiled_stays_under_a_later_switch(net):
     assert_near(compiled(mx.nd.array(last(IMAGES)), *weights) - 1000, last(expected[0]), 5e-4)
 
 
+@needs_bfloat16
+def test_a_layer_with_few_positions_trains_in_float32():
+    graph = mx.sym.Convolution(mx.sym.var("data"), kernel=(1, 1), num_filter=64)
+    graph = mxpool.to_channels_last(graph, dtype="bfloat16")
+    for request, lowered in (("write", False), ("null", True)):
+        graph.simple_bind(mx.cpu(), request, data=(1, 4, 4, 64))
+        assert f"in bfloat16: {lowered:d}" in str(mxpool.acceleration_report()[-1])
+
+
 def test_a_processor_without_the_instructions_runs_float32(net, monkeypatch):
     expected = results(net, IMAGES)[1]
     without = replace(isa.target(), has_bfloat16=False)
