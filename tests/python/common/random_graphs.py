@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import mxnet as mx
 import numpy as np
-from random_layers import ENDINGS, LAYERS, NearCorner, activation, batch_norm, convolution, residual
+from corners import NearCorner
+from random_layers import ENDINGS, LAYERS, activation, batch_norm, convolution, residual
 
 
 class Mode(NamedTuple):

@@ -1,52 +1,12 @@
-"""The layers that random models are drawn from, and how they keep values clear of corners."""
+"""The layers that random models are drawn from."""
 
 import math
 import uuid
 
 import mxnet as mx
 import numpy as np
+from corners import contested, cornered, is_reference, shielded
 from numpy.lib.stride_tricks import sliding_window_view
-
-#: How near a corner, as a share of a tensor's largest value, float32 could take the other side.
-MARGIN = 2e-5
-
-
-class NearCorner(Exception):
-    """A gradient depends on rounding, so these values cannot tell right from wrong."""
-
-
-def _avoid(x, gaps):
-    """A gap of exactly 0, as a ReLU leaves, is the same in any precision."""
-    if ((gaps > 0) & (gaps < MARGIN * max(np.abs(x).max(), 1))).any():
-        raise NearCorner
-
-
-def _is_reference(x):
-    return isinstance(x, mx.nd.NDArray) and x.dtype == np.float64
-
-
-def cornered(x, *corners):
-    if _is_reference(x):
-        values = x.asnumpy()
-        for corner in corners:
-            _avoid(values, np.abs(values - corner))
-    return x
-
-
-def contested(x, windows):
-    """For a maximum over the last axis of `windows(values)`. Only zeros may tie."""
-    if _is_reference(x):
-        values = x.asnumpy()
-        ranked = np.sort(windows(values))
-        if ranked.shape[-1] > 1:
-            gaps = ranked[..., -1] - ranked[..., -2]
-            _avoid(values, gaps + 1e-30 * (ranked[..., -1] != 0))
-    return x
-
-
-def shielded(x, tensors):
-    """For those of stock's operators that get ``grad_req="add"`` wrong on a variable."""
-    return x * 1 if any(x is tensors.get(name) for name in ("data", "data0", "data1")) else x
 
 
 def _window(model, shape):
@@ -96,7 +56,7 @@ def deconvolution(model, shape):
     names = _filtering(model, params, (shape[1], filters // groups), shape[1])
 
     def layer(F, x, t):
-        operator = _as_convolution if _is_reference(x) else F.Deconvolution
+        operator = _as_convolution if is_reference(x) else F.Deconvolution
         return operator(x, *map(t.get, names), **params)
 
     return layer, (shape[0], filters, *lengths)
@@ -137,7 +97,7 @@ def synchronized(names, params):
     key = uuid.uuid4().hex
 
     def layer(F, x, t):
-        if _is_reference(x):
+        if is_reference(x):
             return F.BatchNorm(x, *map(t.get, names), **params)
         return F.contrib.SyncBatchNorm(x, *map(t.get, names), key=key, **params)
 
@@ -279,7 +239,7 @@ def single(function):
     """For those of stock's operators that are float32 only."""
 
     def layer(x, *others):
-        if not _is_reference(x):
+        if not is_reference(x):
             return function(x, *others)
         return function(*(each.astype("float32") for each in (x, *others))).astype("float64")
 
@@ -379,7 +339,7 @@ def sized(model, shape):
 
     def lengths(F, x, t):
         height = F.slice_axis(F.shape_array(x), 0, 2, 3).astype("float32")
-        return F.broadcast_div(x, height.astype("float64") if _is_reference(x) else height)
+        return F.broadcast_div(x, height.astype("float64") if is_reference(x) else height)
 
     def anchors(F, x, t):
         return F.broadcast_mul(x, F.slice_like(t[grid] * 1, x * 0, axes=spatial))
