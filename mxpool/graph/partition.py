@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from mxpool.core.errors import OperatorError
 from mxpool.core.parameters import visible
 from mxpool.ops.subgraph import body
-from mxpool.ops.subgraph.operators import NAME
+from mxpool.ops.subgraph.operators import FusedSubgraph
 from mxpool.ops.subgraph.views import VIEWS
 from mxpool.ops.use import infer_dtypes
 
@@ -60,7 +60,9 @@ def _runs(graph: Graph, members: Container[Node]) -> Iterator[list[Node]]:
         sources = {ref.node for ref in node.inputs}
         joins = node in members and bool(node.operator or sources <= inside)
         reads = not (sources.isdisjoint(inside) and sources.isdisjoint(put_off))
-        if sources & put_off if joins else reads and sources - inside - put_off:
+        needs_put_off = not sources.isdisjoint(put_off)
+        reads_more = reads and bool(sources - inside - put_off)
+        if needs_put_off if joins else reads_more:
             yield run
             run, inside, put_off, reads = [], set(), set(), False
         if joins:
@@ -106,7 +108,7 @@ def _replaced(
         ]
         dtypes = [types[ref].dtype for ref in inputs] + list(written.values())
         text = body.text_of(members, [tensors[each] for each in outputs], dtypes)
-        fused.append(Node(NAME, run[-1].name, {"body": text}, inputs))
+        fused.append(Node(FusedSubgraph.name, run[-1].name, {"body": text}, inputs))
         results |= {each: Ref(fused[-1], index) for index, each in enumerate(outputs)}
     # A node may read a run before its last member, so all are made first and then connected.
     copies = {

@@ -97,10 +97,8 @@ class ConvolutionPlan(Plan):
     def _forward(self, routine: Routine, tail: Tail) -> None:
         if routine.pass_ is Pass.INFER:
             return self._infer(routine, tail)
-        inputs, convolved = (
-            (routine[name] for name in ("data", "weight", "bias")),
-            routine["convolved"],
-        )
+        inputs = (routine[name] for name in ("data", "weight", "bias"))
+        convolved = routine["convolved"]
         if convolved == NOTHING:
             return self.method.forward_once(routine, tail, *inputs)
         self.method.forward_once(routine, Tail(Map(convolved, self.matrix.dtype)), *inputs)

@@ -13,8 +13,6 @@ from mxpool.core.parameters import Parameters, parameter
 from .body import Body
 from .views import VIEWS
 
-NAME = "_contrib_FusedSubgraph"
-
 
 @dataclass(frozen=True)
 class SubgraphParams(Parameters):
@@ -22,7 +20,7 @@ class SubgraphParams(Parameters):
 
 
 class FusedSubgraph(Operator[SubgraphParams]):
-    name = NAME
+    name = "_contrib_FusedSubgraph"
     doc = "Runs several nodes of a compiled graph as one (mxpool). It is not for direct use."
     params = SubgraphParams
     inputs = {"data[]": "The inputs of its nodes."}
