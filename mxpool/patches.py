@@ -15,7 +15,7 @@ import mxnet as mx
 from .core.operator import Operator
 from .gluon import hand_written
 from .graph import cached_op, executors, onnx_export, onnx_maps, plotting, quantization
-from .native import loader, planner, registration, updater, workarounds
+from .native import loader, numpy_input, planner, registration, updater, workarounds
 from .ops.registry import OPERATORS
 
 
@@ -128,6 +128,11 @@ PATCHES = (
         "mxnet.base._LIB.MXNDArraySyncCopyToCPU",
         lambda _: loader.bridge().mxpool_copy_to_numpy,
         _SECOND_TEAM,
+    ),
+    _wrap(
+        "mxnet.ndarray.NDArray.__setitem__",
+        numpy_input.set_item,
+        "it takes longer to read the index of `[:] =` than to copy an image",
     ),
     Patch(
         "mxnet.base.error_types",

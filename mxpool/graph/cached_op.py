@@ -10,7 +10,7 @@ import mxnet as mx
 from mxpool.core import parsing
 from mxpool.core.routine import Pass
 
-from . import acceleration
+from . import acceleration, direct_call
 from .context import Context
 from .errors import cause_of
 from .ir import Graph
@@ -69,7 +69,7 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
         fuse = self._hook is None  # a hook is promised every layer's output
         passes = _forward_passes()
         data = ((args[n].dtype, args[n].ndim) for n in self._data)
-        kind = (on_gpu, fuse, passes, accelerate, *data)
+        kind = (on_gpu, fuse, passes, accelerate, bool(kwargs), *data)
         if variant := self._variants.get((kind, _sizes(args, self._sized))):
             return self._run(variant, args, kwargs)
         context = Context.of_arrays(on_gpu, dict(zip(self._names, args, strict=True)))
@@ -82,15 +82,22 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
             return outputs
         text, read = fitted.json(), context.sized_variables()
         if not (variant := self._variants.get((kind, text))):
-            op = _StockCachedOp(mx.sym.load_json(text), self._flags)
+            if kwargs:  # `out`, which only a CachedOp takes
+                op = self._compiled(fitted, self._flags)
+            else:
+                op = direct_call.compiled(fitted, self._flags, self._compiled, self.is_np_sym)
             variant = _Variant(op, context.accelerated)
-            variant.op.is_np_sym = self.is_np_sym
         outputs = self._run(variant, args, kwargs)
         # Not before it has run, since shapes that do not fit leave the graph as it was.
         sized = tuple(n for n in self._data if n in self._sized or self._names[n] in read)
         self._variants[kind, _sizes(args, sized)] = self._variants[kind, text] = variant
         self._sized = sized
         return outputs
+
+    def _compiled(self, graph: Graph, flags: direct_call.Flags) -> Any:
+        op = _StockCachedOp(mx.sym.load_json(graph.json()), flags)
+        op.is_np_sym = self.is_np_sym
+        return op
 
     def _run(self, variant: _Variant, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._hook:

@@ -92,14 +92,14 @@ class _Node:
 
     def direct_call(self, passes: int, threads: int, **inputs: Any) -> protocol.DirectCall:
         use, node = self._use(**inputs), self._signature
-        plan, output = self._plan(use, passes, threads), node.outputs[0]
+        plan = self._plan(use, passes, threads)
         arrays = (a for routine in plan.routines for step in routine.steps for a in step.arrays)
-        others = any(a.space in (Space.OUTPUT, Space.TOTAL) and a.number for a in arrays)
+        written = (a.number for a in arrays if a.space in (Space.OUTPUT, Space.TOTAL))
         return protocol.DirectCall(
-            len(node.outputs) == 1 and not others,
+            not node.hidden or max(written, default=0) < len(node.outputs),
             self.signature(),
-            use.shapes[output],
-            DTYPES.index(use.dtypes[output]),
+            [use.shapes[name] for name in node.outputs],
+            [DTYPES.index(use.dtypes[name]) for name in node.outputs],
             plan,
         )
 

@@ -106,11 +106,12 @@ class Plan(NamedTuple):
 class DirectCall(NamedTuple):
     """All that the bridge needs to push an unrecorded imperative call to the engine itself."""
 
-    #: Whether the call has one output to show, and writes no other.
+    #: Whether the call writes no hidden output.
     possible: bool
     signature: Signature
-    shape: Shape
-    dtype: int
+    #: Of the visible outputs.
+    shapes: Sequence[Shape]
+    dtypes: Sequence[int]
     plan: Plan
 
 
@@ -127,7 +128,7 @@ class Keywords(ctypes.Structure):
 
 
 class Results(ctypes.Structure):
-    """Its outputs. `all` is set only if there are several."""
+    """Its outputs. `all` lasts until the thread's next call."""
 
     _fields_ = (("first", ctypes.c_void_p), ("all", ctypes.POINTER(ctypes.c_void_p)))
 

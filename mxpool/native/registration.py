@@ -25,7 +25,7 @@ def register(operator: Operator[Any]) -> None:
     ]
     function = loader.bridge().mxpool_install
     function.restype = ctypes.c_void_p
-    installed = function(
+    invoke.installed[operator.name] = function(
         planner.callback,
         operator.name.encode(),
         operator.doc.encode(),
@@ -34,7 +34,7 @@ def register(operator: Operator[Any]) -> None:
         operator.stock_gradient.encode(),
     )
     if not operator.only_where:
-        _refresh_functions(operator, installed if list(operator.inputs) == ["data"] else None)
+        _refresh_functions(operator)
 
 
 def _strings(*groups: tuple[str, ...]) -> ctypes.Array[ctypes.c_char_p]:
@@ -50,21 +50,17 @@ def forget_compiled_graphs() -> None:
             candidate._cached_op = None
 
 
-def _refresh_functions(operator: Operator[Any], shortcut_to: int | None) -> None:
+def _refresh_functions(operator: Operator[Any]) -> None:
     """Give MXNet's generated functions the new signature and documentation."""
     for kind, make in (
         ("ndarray", mx.nd.register._make_ndarray_function),
         ("symbol", mx.sym.register._make_symbol_function),
     ):
         for registered, name, modules in _exports(operator.name, kind):
-            handle = ctypes.c_void_p()
-            mx.base.check_call(
-                mx.base._LIB.NNGetOpHandle(registered.encode(), ctypes.byref(handle))
-            )
-            function = make(handle, registered, name)
-            if kind == "ndarray" and shortcut_to:
+            function = make(invoke.handle_of(registered), registered, name)
+            if kind == "ndarray" and list(operator.inputs) == ["data"]:
                 array = mx.np.ndarray if registered.startswith("_npx_") else mx.nd.NDArray
-                function = invoke.shortcut(function, handle, shortcut_to, array)
+                function = invoke.shortcut(function, operator.name, registered, array)
             if operator.fallback_layouts:
                 wrap = layouts.transposed_on_gpu if kind == "ndarray" else layouts.saved_as_stock
                 function = wrap(function)

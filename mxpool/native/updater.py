@@ -14,13 +14,14 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB, NDArrayHandle, c_handle_array, check_call
+from mxnet.base import NDArrayHandle, c_handle_array
 from mxnet.optimizer import optimizer as stock
 
 from mxpool.ops.optimizer.operators import UpdateWeights
 from mxpool.ops.optimizer.params import STATES, Settings
 
 from . import loader
+from .invoke import handle_of
 
 #: Over gradients, weights and states. Fewer take stock 0.1 ms, which is not worth loading Numba.
 _LEAST_ELEMENTS = 2**17
@@ -86,8 +87,7 @@ def _invoke(rule: str, settings: np.ndarray, arrays: Sequence[Any]) -> None:
     values = settings.ctypes.data_as(ctypes.c_void_p)
     table = _bridge().mxpool_new_matrix(values, *settings.shape, arrays[0].handle)
     inputs = [mx.nd.NDArray(NDArrayHandle(table)), *arrays]
-    operator = ctypes.c_void_p()
-    check_call(_LIB.NNGetOpHandle(UpdateWeights.name.encode(), ctypes.byref(operator)))
+    operator = handle_of(UpdateWeights.name)
     keys, given = ("rule", "num_weights"), (rule, len(settings))
     mx._ctypes.ndarray._imperative_invoke(operator.value, inputs, keys, given, None, False, False)
 

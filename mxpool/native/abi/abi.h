@@ -244,6 +244,22 @@ inline bool is_being_written(const mxnet::NDArray& array) {
          __atomic_load_n(&var->pending_reads, __ATOMIC_RELAXED) < 0;
 }
 
+// Asks for all that copying these arrays and pushing them to the engine reads. A network's pass
+// leaves none of it in the cache, and each atomic operation would wait for its own line.
+inline void prefetch(const mxnet::NDArray* const* arrays, int count) {
+  const auto lines = [](const void* object, size_t bytes) {
+    for (size_t offset = 0; offset < bytes + 63; offset += 64) {
+      __builtin_prefetch(static_cast<const char*>(object) + offset);
+    }
+  };
+  for (int n = 0; n < count; ++n) lines(arrays[n], sizeof(mxnet::NDArray));
+  // The chunk's reference count comes just before it.
+  for (int n = 0; n < count; ++n) lines(reinterpret_cast<char*>(arrays[n]->ptr_.get()) - 16, 128);
+  for (int n = 0; n < count; ++n) {
+    if (!arrays[n]->is_none()) lines(arrays[n]->var(), 96);
+  }
+}
+
 // Whether the memory belongs to someone else: to NumPy, or to the caller of a hook that takes
 // blobs.
 inline bool is_borrowed(const mxnet::NDArray& array) { return array.ptr_->static_data; }

@@ -93,13 +93,13 @@ struct Array {
 };
 
 struct Call {
-  static constexpr size_t kScratchBytes = 32 * 512;
+  static constexpr size_t kArrays = 8, kScratchBytes = 32 * 512;
   const void* arguments;
   void* handle;
   int64_t add;
   void* stream;
   int64_t threads, status;
-  const void* arrays[8];
+  const void* arrays[kArrays];
   int64_t counters[64], arrivals[16];
   void* scratch;
   MXPOOL_FIELDS(arguments, handle, add, stream, threads, status, arrays, counters, arrivals,
@@ -150,10 +150,10 @@ struct DirectCall {
   static constexpr const char* kRequest = "direct_call";
   bool possible;
   Signature signature;
-  Lengths shape;
-  int dtype;
+  std::vector<Lengths> shapes;
+  Ints dtypes;
   Plan plan;
-  MXPOOL_FIELDS(possible, signature, shape, dtype, plan)
+  MXPOOL_FIELDS(possible, signature, shapes, dtypes, plan)
 };
 
 struct Operator;

@@ -1,4 +1,5 @@
 // Runs a routine: on the CPU's threads, or on a GPU worker's stream.
+#include "launch.h"
 #include "operator.h"
 #include "weight_cache.h"
 
@@ -54,17 +55,6 @@ const Routine& choose(const Hooked& self, State& state, bool train, const Reques
   return *routine;
 }
 
-// Threads that race each make one, and all keep the first.
-void* handle_of(const Lazy& lazy) {
-  if (lazy.create == nullptr) return nullptr;
-  std::shared_ptr<void> known = std::atomic_load(&lazy.handle);
-  if (known) return known.get();
-  void* made = nullptr;
-  if (lazy.create(&made, lazy.argument) != 0) return nullptr;  // which its launch then reports
-  const std::shared_ptr<void> own(made, lazy.destroy);
-  return std::atomic_compare_exchange_strong(&lazy.handle, &known, own) ? made : known.get();
-}
-
 template <class Memory>
 bool is_due(const Step& step, const Requests& requests, const Memory& memory) {
   switch (step.when) {
@@ -81,59 +71,24 @@ bool is_due(const Step& step, const Requests& requests, const Memory& memory) {
   }
 }
 
-// Gives the launch's status.
-template <class Memory>
-int64_t run_step(const Step& step, const Requests& requests, Memory& memory, int threads,
-                 void* stream) {
-  alignas(128) char scratch[Call::kScratchBytes];
-  Call call{step.arguments.data(), handle_of(step.lazy), false, stream,
-            step.parallel ? threads : 1};
-  call.scratch = scratch;
-  for (size_t index = 0; index < step.arrays.size(); ++index) {
-    const Array& array = step.arrays[index];
-    if (array.space == kNowhere) continue;
-    call.arrays[index] = static_cast<const char*>(memory.start(array)) + array.offset;
-    call.add |= array.space == kTotal && requests[array.number] == kAddTo;
-  }
-  if (call.threads == 1) {
-    step.entry(&call);
-  } else {
-#pragma omp parallel num_threads(threads)
-    step.entry(&call);
-  }
-  return call.status;
-}
-
 // `memory` gives each array's address, and whether a weight cache is stale.
 template <class Memory>
 void run_steps(const Operator& op, const Routine& routine, const Requests& requests, Memory& memory,
                int threads, void* stream) {
-  const std::vector<Step>& steps = routine.steps;
-  std::vector<int64_t> statuses(steps.size());
-  for (size_t first = 0, end; first < steps.size(); first = end) {
-    int branches = 0;
-    for (end = first; end < steps.size() && steps[end].branch >= std::max(branches, 1); ++end) {
-      branches = steps[end].branch;
-      // Finding an array may copy it, or throw, so it is not left to the team.
-      for (const Array& array : steps[end].arrays) {
-        if (array.space != kNowhere) memory.start(array);
-      }
+  std::vector<DueStep> due;
+  due.reserve(routine.steps.size());
+  for (const Step& step : routine.steps) {
+    if (!is_due(step, requests, memory)) continue;
+    DueStep& next = due.emplace_back(DueStep{&step});
+    for (size_t index = 0; index < step.arrays.size(); ++index) {
+      const Array& array = step.arrays[index];
+      if (array.space == kNowhere) continue;
+      next.arrays[index] = static_cast<const char*>(memory.start(array)) + array.offset;
+      next.add |= array.space == kTotal && requests[array.number] == kAddTo;
     }
-    if (branches > 0) {
-#pragma omp parallel for num_threads(threads)
-      for (int branch = 1; branch <= branches; ++branch) {
-        for (size_t n = first; n < end; ++n) {
-          if (steps[n].branch != branch) continue;
-          statuses[n] = run_step(steps[n], requests, memory, 1, stream);
-        }
-      }
-    } else if (is_due(steps[end++], requests, memory)) {
-      statuses[first] = run_step(steps[first], requests, memory, threads, stream);
-    }
-    for (size_t n = first; n < end; ++n) {
-      if (statuses[n] == 0) continue;
-      fail(op.name + ": " + steps[n].failure + " (status " + std::to_string(statuses[n]) + ")");
-    }
+  }
+  if (const DueStep* failed = launch(due, threads, stream)) {
+    fail(op.name + ": " + failed->step->failure + " (status " + std::to_string(failed->status) + ")");
   }
 }
 
