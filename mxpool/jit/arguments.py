@@ -22,7 +22,7 @@ from mxpool.core.launch import ARRAYS, WORD
 from . import memory
 from .memory import word
 from .staging import staged
-from .vector import F64, I8, I64, Value
+from .vector import F64, I8, I64, Operand, Value
 
 #: Kernels load whole vectors, so this follows each table. Ones are harmless as numbers and as
 #: integers, where the next table's bytes could be subnormal numbers, which are slow.
@@ -62,6 +62,13 @@ def start_of(call: Value) -> Value:
 def table_of(call: Value, offset: Value, element: ir.Type = I64) -> Value:
     """Given the field that is named after it."""
     return memory.address(memory.advanced(start_of(call), offset), element)
+
+
+def entry_of(kind: Any, call: Value, table: Value, number: Operand) -> Any:
+    """From a table of the NamedTuple `kind`, given the field that is named after it."""
+    count = len(kind._fields)
+    first = memory.advanced(table_of(call, table), number * count)
+    return kind(*(memory.load_constant(memory.advanced(first, n)) for n in range(count)))
 
 
 def header_of(call: Value) -> Header:

@@ -102,20 +102,20 @@ def _transpose_tile(result: Lines, source: Lines, rows: Value, columns: Value) -
 
     def whole() -> None:
         lines = [memory.load(source.at(row), side) for row in range(side)]
-        for column, line in enumerate(_transposed(lines)):
+        for column, line in enumerate(transposed(lines)):
             memory.store(result.at(column), line)
 
     def ragged() -> None:
         places = (source.at(v.minimum(rows - 1, row)) for row in range(side))  # repeats the last
         lines = [memory.load_lanes(place, side, columns) for place in places]
-        for column, line in enumerate(_transposed(lines)):
+        for column, line in enumerate(transposed(lines)):
             with when(columns > column):
                 memory.store_lanes(result.at(column), line, rows)
 
     either((rows == side) & (columns == side), whole, ragged)
 
 
-def _transposed(lines: list[Value]) -> list[Value]:
+def transposed(lines: list[Value]) -> list[Value]:
     """Each round of interleaving moves one bit of an index from the line to the lane."""
     half = len(lines) // 2
     low = [lane + side for lane in range(half) for side in (0, len(lines))]

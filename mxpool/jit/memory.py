@@ -108,21 +108,29 @@ def load_lanes(pointer: Value, lanes: int, count: Value | None) -> Value:
     return each(emit, pointer, first_lanes(count, lanes))
 
 
+def _store_masked(to: ir.Value, x: ir.Value, mask: ir.Value) -> None:
+    name = f"llvm.masked.store.{v.type_name(x.type)}.p0"
+    v.call(name, ir.VoidType(), x, _as_vector(to, x.type.count), I32(1), mask)
+
+
 def store_lanes(pointer: Value, value: Value, count: Value | None) -> None:
     """Store the first `count` lanes, and touch nothing else. None stores all."""
     if count is None:
         return store(pointer, value)
 
-    def masked(to: ir.Value, x: ir.Value, mask: ir.Value) -> None:
-        name = f"llvm.masked.store.{v.type_name(value.type)}.p0"
-        v.call(name, ir.VoidType(), x, _as_vector(to, value.lanes), I32(1), mask)
-
     def through_stack(to: ir.Value, x: ir.Value, mask: ir.Value) -> None:
         spare = cgutils.alloca_once_value(builder(), x)
         _copy_lanes(to, builder().bitcast(spare, to.type), mask)
 
-    emit = masked if _can_mask(value.element) else through_stack
+    emit = _store_masked if _can_mask(value.element) else through_stack
     each(emit, pointer, value, first_lanes(count, value.lanes))
+
+
+def store_every_other(pointer: Value, value: Value) -> None:
+    """Into the even elements, and leave the odd ones as they are."""
+    spread = value.shuffle([lane // 2 for lane in range(2 * value.lanes)])
+    mask = (v.iota(I32, spread.lanes) & 1) == 0
+    each(_store_masked, pointer, spread, mask)
 
 
 def fetch_increment(counter: Value) -> Value:

@@ -56,11 +56,6 @@ class Forward(NamedTuple):
 
 
 class Direct:
-    """The other methods are subclasses, which leave to this one the passes they cannot take."""
-
-    #: Whether the x of a forward pass may have a pitch.
-    reads_slices = False
-
     def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
         self.params, self.data, self.dtype = params, data, dtype
         self.weight_dtype = DTYPES[getattr(params, "weight_dtype", None) or dtype.name]
@@ -73,6 +68,11 @@ class Direct:
         self._avoids_1x1 = max(params.stride) > 1 and copied // params.num_group % 16 != 0
         self.padding = pad = tuple(params.padding(*each) for each in enumerate(data[1:-1]))
         self._window = (params.stride, tuple(step - 1 for step in params.dilate), pad, pad)
+
+    @property
+    def reads_slices(self) -> bool:
+        """Whether the x of a forward pass may have a pitch."""
+        return False
 
     def _feature_map(self, shape: Shape) -> Handle:
         return tensor(_channels_second(shape), self.dtype, _channels_second(strides_of(shape)))
@@ -146,10 +146,6 @@ class Direct:
 
         role = dnnl.ARG_WEIGHTS
         return Forward(primitive.format(role).name, primitive.nbytes(role), pack, run)
-
-    def inference(self, bias: DType | None, tail: Tail) -> Forward:
-        """The same, for weights that are packed once and kept."""
-        return self.forward(bias, tail)
 
     def forward_once(
         self, routine: Routine, tail: Tail, x: Array, weight: Array, bias: Array

@@ -15,7 +15,7 @@ from mxpool.ops.norm.params import EpilogueParams
 _WEIGHT_LAYOUTS = ("OIW", "OIHW", "OIDHW", "OWI", "OHWI", "ODHWI")
 _TUNINGS = ("off", "limited_workspace", "fastest")
 #: The most, since each is a step of its own.
-_WINOGRAD_GROUPS = 4
+WINOGRAD_GROUPS = 4
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class ConvolutionParams(Parameters):
     def has_winograd_window(self) -> bool:
         """Whether Winograd's method may take it, given enough channels and positions."""
         plain = self.kernel == (3, 3) and self.stride == (1, 1) and not self.transposed
-        return plain and self.dilate[0] == self.dilate[1] and self.num_group <= _WINOGRAD_GROUPS
+        return plain and self.dilate[0] == self.dilate[1] and self.num_group <= WINOGRAD_GROUPS
 
     @cached_property
     def weight_order(self) -> Layout:

@@ -17,12 +17,10 @@ from mxpool.ops.elementwise.sums import sum_rows
 from mxpool.ops.norm.epilogue import Epilogue
 from mxpool.ops.norm.params import EpilogueParams
 
-from . import pointwise
 from .direct import Direct, Forward
-from .gemm.method import Gemm
 from .params import ConvolutionParams
+from .passes import Passes
 from .tail import Map, Tail
-from .winograd import method as winograd
 
 _FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
 
@@ -31,14 +29,6 @@ _FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
 def _packings(*key: object) -> list[Routine]:
     """Holds the routine that packs a layer's weights, once it is made. It serves for every size."""
     return []
-
-
-def _method(params: ConvolutionParams, data: Shape, dtype: DType) -> type[Direct]:
-    if preference() == "onednn" or params.rank == 3:
-        return Direct
-    if winograd.takes(params, data, dtype):
-        return winograd.Winograd
-    return pointwise.Pointwise if pointwise.takes(params, data, dtype) else Gemm
 
 
 class ConvolutionPlan(Plan):
@@ -52,7 +42,8 @@ class ConvolutionPlan(Plan):
     def __init__(
         self, params: ConvolutionParams, data: Shape, dtype: DType, last: FormulaPlan | None
     ) -> None:
-        self.method = _method(params, data, dtype)(params, data, dtype)
+        kind = Direct if preference() == "onednn" or params.rank == 3 else Passes
+        self.method = kind(params, data, dtype)
         self._bias = None if params.no_bias else self.method.weight_dtype
         self.fused = params if isinstance(params, EpilogueParams) else EpilogueParams()
         *positions, filters = self.method.result.shape
@@ -107,7 +98,7 @@ class ConvolutionPlan(Plan):
     def _infer(self, routine: Routine, tail: Tail) -> None:
         """Packed weights, with any normalization folded in, come from a weight cache."""
         folds = routine["moments"] != NOTHING
-        forward = self.method.inference(DTYPES["float32"] if folds else self._bias, tail)
+        forward = self.method.forward(DTYPES["float32"] if folds else self._bias, tail)
         key = (self.method.params, self.method.data[-1], self.matrix.dtype, forward.format)
         packing = _packings(*key, thread_count())
         if not packing:

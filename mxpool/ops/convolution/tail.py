@@ -35,6 +35,10 @@ class Tail(NamedTuple):
     formula: f.Formula = _SUMS
     operands: tuple[Map, ...] = ()
 
+    @property
+    def maps(self) -> tuple[Map, ...]:
+        return (self.y, *self.operands)
+
     def as_formula(self, dtype: DType) -> Tail:
         """With its residual, of this dtype, and its activation as parts of the formula."""
         sums: f.Formula = _SUMS

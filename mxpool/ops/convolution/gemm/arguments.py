@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from mxpool.core.dtypes import DType
 from mxpool.jit.isa import target
 from mxpool.jit.staging import Static
-from mxpool.ops.elementwise import formula as f
+
+from ..writer import NUMBERS, Ending
 
 #: The most vectors of filters in a register block.
 WIDTH = 3
 #: The most positions of a task.
 TASK_POSITIONS = 448
-#: The most numbers of a formula, once an activation has joined it.
-NUMBERS = f.NUMBERS + 2
 
 
 def heights() -> tuple[int, int]:
@@ -48,15 +47,14 @@ class Arguments(NamedTuple):
     weight_down: Any
     weight_across: Any
     panel: Any
-    # In elements, of y and then of each other operand.
-    pitch0: Any
-    pitch1: Any
-    pitch2: Any
-    pitch3: Any
     # Tables of each `Run`, `Zone` and `FilterBlock`.
     runs: Any = 0
     zones: Any = 0
     blocks: Any = 0
+    pitch0: Any = 0
+    pitch1: Any = 0
+    pitch2: Any = 0
+    pitch3: Any = 0
     reals: Any = (0.0,) * NUMBERS
 
 
@@ -91,15 +89,8 @@ class FilterBlock(NamedTuple):
 @dataclass(frozen=True)
 class KernelKey(Static):
     source: DType
-    bias: DType
-    #: The channels of a group, where lanes take their own, or 0 in a dense layer.
-    group: int
     #: Whether each block has one vector. If not, each has several.
     narrow: bool
     #: Whether a block's last vector may be partial.
     ragged: bool
-    formula: f.Formula
-    #: Of y, and then of the formula's operands after the first.
-    dtypes: tuple[DType, ...]
-    #: For each of those operands, whether it is the same at every position.
-    per_filter: tuple[bool, ...]
+    ending: Ending

@@ -20,8 +20,8 @@ from mxpool.jit.isa import target
 from mxpool.jit.threads import thread_count
 from mxpool.jit.vector import round_up
 
+from ..zones import AxisZones, Stretch
 from .arguments import TASK_POSITIONS, Run, heights
-from .zones import AxisZones, Stretch
 
 #: The bytes of data that a task should read and write, so that they stay in the cache.
 _TASK_BYTES = 128 << 10

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from mxpool.backends.onednn import library as dnnl
-from mxpool.backends.onednn.primitives import Handle, reorder, tensor
 from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.layout import Shape, ceil_div
 from mxpool.core.routine import NOTHING, Array, Routine
 from mxpool.jit import team
 from mxpool.jit.compiler import native
 from mxpool.jit.isa import lanes, target
-from mxpool.jit.sweep import Matrix
 from mxpool.jit.threads import thread_count
 from mxpool.jit.vector import round_up
 from mxpool.ops.elementwise.activation import Activation
-from mxpool.ops.elementwise.sums import sum_rows
+from mxpool.ops.elementwise.plans import ArrayType
 
-from ..direct import Forward
-from ..gemm.method import Gemm
-from ..params import ConvolutionParams
+from ..layer import Layer, Method
+from ..packing import Packing
+from ..params import WINOGRAD_GROUPS
 from ..tail import Map, Tail
 from . import direct_outputs, direct_taps, forward, weight_gradient
 from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, block, heights
@@ -116,8 +114,8 @@ class TiledConvolution(NamedTuple):
         kernel = native(forward.convolver, lanes(), block(), heights()[1])
         self._run(routine, kernel, task, scratch, arrays, pitches, flipped, activation)
 
-    def correlate(self, routine: Routine, x: Array, dy: Array) -> Array:
-        """Gives the weights' gradient, packed."""
+    def correlate(self, routine: Routine, x: Array, dy: Array) -> tuple[Array, int]:
+        """Gives packed copies whose sum is the weights' gradient, and their number."""
         channels, filters = (
             round_up(ceil_div(size, ceil_div(size, _TASK_SIDE)), block())
             for size in (self.source[-1], self.result[-1])
@@ -131,17 +129,13 @@ class TiledConvolution(NamedTuple):
             *(min(tiles, weight_gradient.BATCH), channels, filters),
             *(sums * direct_taps.sum_plane(), direct_taps.worklist_words(channels)),
         )
-        copies = Matrix(ceil_div(self.tiles, tiles), self.packed_floats, DTYPES["float32"])
-        packed, task = routine.allocate(copies.nbytes), (tiles, channels, filters)
+        copies, task = ceil_div(self.tiles, tiles), (tiles, channels, filters)
+        packed = routine.allocate(
+            4 * copies * TAPS**2 * self.source[-1] * round_up(self.result[-1], block())
+        )
         kernel = native(weight_gradient.correlator, block())
         self._run(routine, kernel, task, scratch, (x, dy, packed), (self.source[-1], 0, 0))
-        if copies.rows > 1:
-            sum_rows(routine, copies, packed, packed)
-        return packed
-
-    @property
-    def packed_floats(self) -> int:
-        return TAPS**2 * self.source[-1] * round_up(self.result[-1], block())
+        return packed, copies
 
     def _run(
         self,
@@ -168,84 +162,43 @@ class TiledConvolution(NamedTuple):
         routine.run(team.launch(kernel, tasks, microseconds, args, zeros=zeros), memory, *arrays)
 
 
-def takes(params: ConvolutionParams, data: Shape, dtype: DType) -> bool:
-    return params.has_winograd_window and dtype.name == "float32"
-
-
-class Winograd(Gemm):
-    """For a convolution that `takes` accepts. A pass that would not gain is left to the others."""
-
-    def __init__(self, params: ConvolutionParams, data: Shape, dtype: DType) -> None:
-        super().__init__(params, data, dtype)
-        x, y = ((*shape[:-1], shape[-1] // params.num_group) for shape in (data, self.result.shape))
+class Winograd(Method):
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        weights = layer.weights
+        x, y = (*layer.source[:-1], weights.channels), (*layer.result[:-1], weights.filters)
         #: Of one group.
-        self._to_output = TiledConvolution(x, y, params.dilate[0])
-        self._to_data = TiledConvolution(y, x, params.dilate[0])
-        self._pays = self._to_output.pays() and self.weight_dtype == dtype
+        self._tiled = TiledConvolution(x, y, layer.windows[0].dilation)
 
-    def _formats(self, back: bool) -> tuple[Handle, Handle]:
-        """A group's weights as stored and as packed. Going back, channels and filters swap."""
-        order = (2, 1, 3, 4) if back else (1, 2, 3, 4)
-        dims, strides = (tuple(each[axis] for axis in order) for each in self.grouped_axes)
-        blocked = dnnl.BLOCKED_FILTERS[block()]
-        return tensor(dims, self.weight_dtype, strides), tensor(dims, self.dtype, blocked)
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(self.layer.weights, panel_vectors=block() // lanes())
 
-    def _pack(
-        self, routine: Routine, back: bool, weight: Array, scales: Array, packed: Array
+    def convolves(self) -> bool:
+        layer, (down, across) = self.layer, self.layer.windows
+        fits = down[:3] == across[:3] == (TAPS, 1, down.dilation)
+        plain = layer.dtype == layer.weights.dtype == DTYPES["float32"]
+        return fits and plain and layer.weights.groups <= WINOGRAD_GROUPS and self._tiled.pays()
+
+    def convolve(
+        self, routine: Routine, x: Map, *arrays: Array, bias: DType | None, tail: Tail
     ) -> None:
-        tiled, (stored, blocked) = self._to_data if back else self._to_output, self._formats(back)
-        steps = self.grouped_axes[1][0] * self.weight_dtype.itemsize, 4 * tiled.result[-1]
-        for group in range(self.params.num_group):
-            source, own_scales = _of_group(group, (weight, scales), steps)
-            result = packed.plus(4 * tiled.packed_floats * group)
-            reorder(routine, (stored, source), (blocked, result), own_scales, tiled.result[-1:])
+        """A deconvolution is a convolution with its taps flipped."""
+        layer, channels, filters = self.layer, self._tiled.source[-1], self._tiled.result[-1]
+        steps = (4 * channels, self.packing.set_bytes, *[4 * filters] * 3)
+        activation, sums = Activation.of(tail.activation), ArrayType(layer.result, layer.dtype)
+        with tail.finished_apart(routine, sums, activates=True, slices=True) as y:
+            pitches = (x.pitch or layer.source[-1], layer.result[-1], y.pitch or layer.result[-1])
+            for group in range(layer.weights.groups):
+                own = _of_group(group, (x.array, *arrays, tail.residual, y.array), steps)
+                self._tiled.convolve(routine, layer.transposed, activation, pitches, *own)
 
-    def _convolve(
-        self, routine: Routine, back: bool, x: Map, packed: Array, bias: Array, tail: Tail
-    ) -> None:
-        """For a tail with no formula."""
-        tiled, groups = self._to_data if back else self._to_output, self.params.num_group
-        channels, filters = tiled.source[-1], tiled.result[-1]
-        pitches = (x.pitch or channels * groups, filters * groups, tail.y.pitch or filters * groups)
-        arrays = (x.array, packed, bias, tail.residual, tail.y.array)
-        steps = [4 * floats for floats in (channels, tiled.packed_floats, *[filters] * 3)]
-        activation = Activation.of(tail.activation)
-        for group in range(groups):
-            tiled.convolve(routine, back, activation, pitches, *_of_group(group, arrays, steps))
+    def correlates(self) -> bool:
+        plain = self.layer.weights.groups == self._tiled.dilation == 1
+        return plain and self._tiled.has_whole_vectors and self.convolves()
 
-    def inference(self, bias: DType | None, tail: Tail) -> Forward:
-        return self.forward(bias, tail) if self._pays else super().inference(bias, tail)
-
-    def forward(self, bias: DType | None, tail: Tail) -> Forward:
-        if not self._pays:
-            return super().forward(bias, tail)
-
-        def pack(routine: Routine, *arrays: Array) -> None:
-            self._pack(routine, False, *arrays)
-
-        def run(routine: Routine, x: Map, packed: Array, bias: Array) -> None:
-            with tail.finished_apart(routine, self.result, activates=True, slices=True) as y:
-                self._convolve(routine, False, x, packed, bias, tail._replace(y=y))
-
-        nbytes = 4 * self._to_output.packed_floats * self.params.num_group
-        return Forward("Winograd", nbytes, pack, run)
-
-    def data_gradient(self, routine: Routine, dy: Array, weight: Array, dx: Array) -> None:
-        if not self._to_data.pays():
-            return super().data_gradient(routine, dy, weight, dx)
-        packed = routine.allocate(4 * self._to_data.packed_floats * self.params.num_group)
-        self._pack(routine, True, weight, NOTHING, packed)
-        self._convolve(
-            routine, True, Map(dy, self.dtype), packed, NOTHING, Tail(Map(dx, self.dtype))
-        )
-
-    def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
-        plain = self.params.num_group == self._to_output.dilation == 1
-        if not (plain and self._to_output.has_whole_vectors and self._pays):
-            return super().weight_gradient(routine, dy, x, d_weight)
-        stored, blocked = self._formats(back=False)
-        packed = self._to_output.correlate(routine, x, dy)
-        reorder(routine, (blocked, packed), (stored, d_weight))
+    def correlate(self, routine: Routine, x: Array, dy: Array, d_weight: Array) -> None:
+        self.packing.unpack(routine, *self._tiled.correlate(routine, x, dy), d_weight)
 
 
 def _of_group(group: int, arrays: Sequence[Array], steps: Sequence[int]) -> list[Array]:
