@@ -116,11 +116,29 @@ def _transpose_tile(result: Lines, source: Lines, rows: Value, columns: Value) -
 
 
 def transposed(lines: list[Value]) -> list[Value]:
-    """Each round of interleaving moves one bit of an index from the line to the lane."""
-    half = len(lines) // 2
-    low = [lane + side for lane in range(half) for side in (0, len(lines))]
-    orders = (low, [lane + half for lane in low])
-    for _ in range(half.bit_length()):
-        pairs = zip(lines[:half], lines[half:], strict=True)
-        lines = [a.shuffle(order, b) for a, b in pairs for order in orders]
+    """Each round of interleaving moves one bit of an index from the line to the lane.
+
+    The first rounds stay within each 128 bits, and the others move those whole. Both kinds of
+    shuffle are quicker than one that takes any lane.
+    """
+    side, inner = len(lines), min(len(lines), 128 // v.bits(lines[0].element))
+    parts = [_interleaved(lines[start : start + inner], 1) for start in range(0, side, inner)]
+    columns = [_interleaved(list(column), inner) for column in zip(*parts, strict=True)]
+    return [line for lines in zip(*columns, strict=True) for line in lines]
+
+
+def _interleaved(lines: list[Value], unit: int) -> list[Value]:
+    """Transposes each square of units, of that many lanes, which has one row in every line."""
+    count, side = len(lines), lines[0].lanes
+    for _ in range(count.bit_length() - 1):
+        # Units alternate between two lines, or come from the even or the odd places of both.
+        if unit == 1:
+            half = count // 2
+            low = [n // count * count + n % count // 2 + n % 2 * side for n in range(side)]
+            pairs = zip(lines[:half], lines[half:], strict=True)
+            lines = [a.shuffle([n + k for n in low], b) for a, b in pairs for k in (0, half)]
+        else:
+            even = [n // unit * 2 * unit + n % unit for n in range(side)]
+            pairs = list(zip(lines[::2], lines[1::2], strict=True))
+            lines = [a.shuffle([n + k for n in even], b) for k in (0, unit) for a, b in pairs]
     return lines

@@ -140,6 +140,9 @@ class Value:
         first = each(lambda x: builder().insert_element(blank, x, I32(0)), self)
         return first.shuffle([0] * lanes)
 
+    def lane(self, number: int) -> Value:
+        return each(lambda x: builder().extract_element(x, I32(number)), self)
+
     def shuffle(self, order: Sequence[int], other: Value | None = None) -> Value:
         """The lanes named by `order`; those of `other` are numbered after this value's."""
         mask = ir.Constant(shaped(I32, len(order)), list(order))
@@ -189,7 +192,7 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
 
 
 def opaque(scalar: Value) -> Value:
-    """The same integer, hidden from the optimiser: nothing computed from it can move above here."""
+    """The same scalar, hidden from the optimiser: nothing computed from it can move above here."""
     signature = ir.FunctionType(scalar.type, [scalar.type])
     return each(lambda x: builder().asm(signature, "", "=r,0", [x], side_effect=True), scalar)
 

@@ -27,13 +27,14 @@ from mxpool.jit.control import Variable, counting, either, when
 from mxpool.jit.isa import lanes, target
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
-from mxpool.jit.vector import F32, I8, I16, I64, Value
+from mxpool.jit.vector import F32, F64, I8, I16, I64, Value
 
-#: A task's tiles along the axis that is the slower in the stored weights, and in all.
-_SLOW_TILES, _TASK_TILES = 2, 64
-#: By how many tiles along the other axis the stored weights are prefetched.
-_AHEAD = 3
-_TILE_OPERATIONS = 250
+#: A task's vectors and tiles, where a filter's elements lie closer together than the filters do,
+#: and where they do not.
+_ALONG_ELEMENTS, _ALONG_FILTERS = (2, 32), (16, 4)
+#: By how many tiles it prefetches in the first case, and by how many vectors in the second.
+_AHEAD = 2
+_TILE_OPERATIONS = 120
 
 
 class Weights(NamedTuple):
@@ -74,7 +75,6 @@ class _Arguments(NamedTuple):
     group_step: Any
     filter_step: Any
     # A filter's elements are numbered along its channels and its taps, the quicker axis last.
-    channels: Any
     channels_last: Any
     inner_length: Any
     inner_step: Any
@@ -85,8 +85,11 @@ class _Arguments(NamedTuple):
     tiles: Any
     task_vectors: Any
     task_tiles: Any
-    ahead: Any
+    stored_ahead: Any
     # In bytes.
+    packed_ahead: Any
+    tap_bytes: Any
+    term_bytes: Any
     panel: Any
     copy: Any
     copies: Any
@@ -101,56 +104,55 @@ class _KernelKey(Static):
     unpacks: bool
 
 
-def _divided(first: Value, divisor: Value) -> Iterator[tuple[Value, Value]]:
-    """The quotient and the remainder of a vector's worth of consecutive numbers."""
-    quotient, rest = first // divisor, first % divisor
-    for _ in range(lanes()):
-        yield quotient, rest
-        wraps = rest + 1 == divisor
-        quotient, rest = quotient + wraps.cast("zext", I64), v.where(wraps, 0, rest + 1)
+def _divided(first: Value, divisor: Value) -> tuple[Value, Value]:
+    """The quotients and the remainders of a vector of consecutive numbers."""
+    numbers = v.iota(I64, lanes()) + first
+    quotients = (numbers.to(F64) / divisor.to(F64)).to(I64)  # integers have no vector division
+    return quotients, numbers - quotients * divisor
+
+
+def _places(start: Value, offsets: Value, count: Value) -> list[Value]:
+    """Those past the count repeat the first."""
+    table = memory.local_array(I64, lanes())
+    firsts = offsets.shuffle([0] * lanes())
+    memory.store(table, v.where(memory.first_lanes(count, lanes()), offsets, firsts))
+    table = v.opaque(table)  # a load is quicker than extracting a lane
+    return [memory.advanced(start, memory.word(table, n)) for n in range(lanes())]
+
+
+class _Vector(NamedTuple):
+    """Of filters. It may have none."""
+
+    filters: Value
+    stored: list[Value]
+    packed: Value
 
 
 class _Tile(NamedTuple):
     filters: Value
     elements: Value
-    #: Where each line of it lies. Those past the end repeat the first.
+    #: Where each line of it lies.
     stored: list[Value]
     packed: list[Value]
 
 
-def _tile(
-    key: _KernelKey, call: Value, number: Value, first: Value, count: Value, panel: Value
-) -> _Tile:
-    """`first` and `count` are its filters', and `panel` is where their vector starts."""
-    args, stored = InMemory.of(_Arguments, call), arrays_of(call)[0]
-    start = number % args.run_tiles * lanes()
+def _tile(key: _KernelKey, args: InMemory, vector: _Vector, number: Value) -> _Tile:
+    """Also prefetches a later one."""
+    run, start = number // args.run_tiles, number % args.run_tiles * lanes()
     elements = v.minimum(args.run_length - start, lanes())
-    terms, line = args.channels >> int(key.pairs), args.panel_vectors * target().vector_bytes
-    sources, targets = [], []
-    for outer, inner in _divided(
-        number // args.run_tiles * args.run_length + start, args.inner_length
-    ):
-        last = args.channels_last > 0
-        channel, tap = v.where(last, inner, outer), v.where(last, outer, inner)
-        sources.append(outer * args.outer_step + inner * args.inner_step)
-        half = (channel & 1) * 2 if key.pairs else 0
-        targets.append((tap * terms + (channel >> int(key.pairs))) * line + half)
-    rows = [
-        g * args.group_step + n * args.filter_step for g, n in _divided(first, args.group_filters)
-    ]
-    rows = [v.where(count > n, row, 0) for n, row in enumerate(rows)]
-    sources, targets = (
-        [v.where(elements > n, each, some[0]) for n, each in enumerate(some)]
-        for some in (sources, targets)
-    )
-    offsets = (
-        [row + sources[0] for row in rows] if key.transposes else [rows[0] + x for x in sources]
-    )
-    element = memory.ELEMENTS[key.stored.name]
-    places = [memory.address(stored, element, offset) for offset in offsets]
-    for place in places:
-        memory.prefetch(memory.advanced(place, args.ahead), level=2)
-    return _Tile(count, elements, places, [memory.address(panel, I8, each) for each in targets])
+    outer, inner = _divided(run * args.run_length + start, args.inner_length)
+    last = (args.channels_last > 0).splat(lanes())
+    channel, tap = v.where(last, inner, outer), v.where(last, outer, inner)
+    targets = tap * args.tap_bytes + (channel >> int(key.pairs)) * args.term_bytes
+    packed = _places(vector.packed, targets + (channel & 1) * (2 * key.pairs), elements)
+    sources = outer * args.outer_step + inner * args.inner_step
+    if key.transposes:
+        stored = [memory.advanced(row, sources.lane(0)) for row in vector.stored]
+    else:
+        stored = _places(vector.stored[0], sources, elements)
+    memory.prefetch(memory.advanced(v.joined(stored), args.stored_ahead), level=2)
+    memory.prefetch(memory.advanced(v.joined(packed), args.packed_ahead), level=2)
+    return _Tile(vector.filters, elements, stored, packed)
 
 
 def _pack(key: _KernelKey, tile: _Tile, scales: Value) -> None:
@@ -188,26 +190,27 @@ def _unpack(key: _KernelKey, tile: _Tile, args: InMemory) -> None:
 
 @staged
 def _move(key: _KernelKey, call: Value, task: Value) -> None:
-    args, (_, scales, packed) = InMemory.of(_Arguments, call), arrays_of(call, 3)
+    args, (stored, scales, packed) = InMemory.of(_Arguments, call), arrays_of(call, 3)
     shares = (args.tiles + args.task_tiles - 1) // args.task_tiles
     low, start = task // shares * args.task_vectors, task % shares * args.task_tiles
-    with counting(low, v.minimum(low + args.task_vectors, args.vectors)) as vector:
-        local = vector % args.set_vectors * lanes()
-        first, count = (
-            vector // args.set_vectors * args.set_filters + local,
-            args.set_filters - local,
+    stored = memory.address(stored, memory.ELEMENTS[key.stored.name])
+    with counting(low, v.minimum(low + args.task_vectors, args.vectors)) as index:
+        local = index % args.set_vectors * lanes()
+        first, count = index // args.set_vectors * args.set_filters + local, args.set_filters - local
+        group, within = _divided(v.where(count > 0, first, 0), args.group_filters)
+        column = index % args.panel_vectors * target().vector_bytes
+        vector = _Vector(
+            count,
+            _places(stored, group * args.group_step + within * args.filter_step, count),
+            memory.address(packed, I8, index // args.panel_vectors * args.panel, column),
         )
-        column = vector % args.panel_vectors * target().vector_bytes
-        panel = memory.address(packed, I8, vector // args.panel_vectors * args.panel, column)
         factors = either(
             memory.given(scales),
             lambda: memory.load_lanes(memory.address(scales, F32, first), lanes(), count),
             lambda: v.constant(1, F32, lanes()),
         )
-        with counting(
-            start, v.minimum(start + args.task_tiles, args.tiles), unroll=False
-        ) as number:
-            tile = _tile(key, call, number, first, count, panel)
+        with counting(start, v.minimum(start + args.task_tiles, args.tiles), unroll=False) as n:
+            tile = _tile(key, args, vector, n)
             _unpack(key, tile, args) if key.unpacks else _pack(key, tile, factors)
 
 
@@ -226,10 +229,12 @@ class Packing:
     panel_vectors: int = 1
     #: Whether it is in bfloat16.
     pairs: bool = False
+    #: Whether a panel is (term, tap, filter) instead.
+    taps_last: bool = False
 
     @property
     def format(self) -> str:
-        return f"panels {self.merges} {self.panel_vectors} {self.pairs}"
+        return f"panels {self.merges} {self.panel_vectors} {self.pairs} {self.taps_last}"
 
     @property
     def terms(self) -> int:
@@ -238,13 +243,17 @@ class Packing:
 
     @property
     def tap_bytes(self) -> int:
-        """Of a panel."""
-        return self.terms * self.panel_vectors * target().vector_bytes
+        """From one tap to the next."""
+        return self.panel_vectors * target().vector_bytes * (1 if self.taps_last else self.terms)
+
+    @property
+    def term_bytes(self) -> int:
+        return self.panel_vectors * target().vector_bytes * (self.weights.taps if self.taps_last else 1)
 
     @property
     def panel(self) -> int:
         """In bytes."""
-        return self.weights.taps * self.tap_bytes
+        return self.weights.taps * self.terms * self.panel_vectors * target().vector_bytes
 
     @property
     def _sets(self) -> int:
@@ -290,18 +299,16 @@ class Packing:
         )
         tiles, vectors = elements // run * run_tiles, self._sets * set_vectors
         if filter_step > max(w.channel_step, w.tap_step):
-            task, ahead = (_SLOW_TILES, _TASK_TILES // _SLOW_TILES), _AHEAD * lanes()
-        else:  # a tile has few elements, unless they lie apart
-            slow = 1 if adjacent else lanes()
-            task, ahead = (
-                (_TASK_TILES // slow, slow),
-                (_AHEAD if adjacent else 1) * lanes() * filter_step,
-            )
+            task, by = _ALONG_ELEMENTS, _AHEAD * lanes()
+            ahead = by, ceil_div(by, 1 if channels_last else w.taps) * self.term_bytes
+        else:
+            task = _ALONG_FILTERS
+            ahead = _AHEAD * lanes() * filter_step, _AHEAD // self.panel_vectors * self.panel
         args = _Arguments(
             *(self._set_filters, set_vectors, vectors, self.panel_vectors),
-            *(w.filters, w.group_step, w.filter_step),
-            *(w.channels, channels_last, inner, inner_step, outer_step),
-            *(run, run_tiles, tiles, *task, ahead, self.panel, self.nbytes, copies),
+            *(w.filters, w.group_step, w.filter_step, channels_last, inner, inner_step, outer_step),
+            *(run, run_tiles, tiles, *task, *ahead),
+            *(self.tap_bytes, self.term_bytes, self.panel, self.nbytes, copies),
         )
         kernel = native(mover, _KernelKey(w.dtype, self.pairs, not adjacent, copies > 0))
         microseconds = vectors * tiles * _TILE_OPERATIONS / team.VECTOR_OPS_PER_US
