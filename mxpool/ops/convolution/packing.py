@@ -9,7 +9,6 @@ the one form into rows of the other.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -196,7 +195,10 @@ def _move(key: _KernelKey, call: Value, task: Value) -> None:
     stored = memory.address(stored, memory.ELEMENTS[key.stored.name])
     with counting(low, v.minimum(low + args.task_vectors, args.vectors)) as index:
         local = index % args.set_vectors * lanes()
-        first, count = index // args.set_vectors * args.set_filters + local, args.set_filters - local
+        first, count = (
+            index // args.set_vectors * args.set_filters + local,
+            args.set_filters - local,
+        )
         group, within = _divided(v.where(count > 0, first, 0), args.group_filters)
         column = index % args.panel_vectors * target().vector_bytes
         vector = _Vector(
@@ -248,7 +250,11 @@ class Packing:
 
     @property
     def term_bytes(self) -> int:
-        return self.panel_vectors * target().vector_bytes * (self.weights.taps if self.taps_last else 1)
+        return (
+            self.panel_vectors
+            * target().vector_bytes
+            * (self.weights.taps if self.taps_last else 1)
+        )
 
     @property
     def panel(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -30,8 +31,8 @@ def _evaluation(terms: int) -> np.ndarray:
 
 _OTHERS = [[other for other in _POINTS if other != point] for point in _POINTS]
 _WEIGHTS = [np.polyval(np.poly(rest), point) for point, rest in zip(_POINTS, _OTHERS, strict=True)]
-A = _evaluation(OUTPUTS).T
-G = _evaluation(TAPS) / np.array([*_WEIGHTS, 1])[:, None]
+A = _evaluation(OUTPUTS).T / np.array([*_WEIGHTS, 1])
+G = _evaluation(TAPS)
 B = np.array([*([0, *np.poly(rest)] for rest in _OTHERS), np.poly(_POINTS)])[:, ::-1]
 
 
@@ -40,9 +41,9 @@ def block() -> int:
     return 2 * lanes()
 
 
-def heights() -> tuple[int, int]:
+def heights() -> tuple[int, int, int]:
     """The rows of a register block: as many as the registers hold, and fewer for a remainder."""
-    return (12, 4) if target().name == "AVX-512" else (6, 2)
+    return (12, 7, 4) if target().name == "AVX-512" else (6, 4, 2)
 
 
 def combination(factors: Iterable[float], items: Sequence[Value]) -> Value:
@@ -97,21 +98,20 @@ def multiply(
     result: Callable[[int], Value],
     extent: tuple[int, AbstractContextManager[Term]],
     fresh: Value | None = None,
-    ahead: Callable[[Term], Sequence[Value]] = lambda _: (),
+    meanwhile: Callable[[Term], None] = lambda _: None,
 ) -> None:
     """``result += left @ right``, or ``=`` if `fresh`, in one register block.
 
     `extent` is its rows and the loop over the inner dimension; it has `block` columns. `left` gives
-    the address of an element, `right` that of a vector, and `result` that of a row, which may
-    repeat. `ahead` gives addresses to prefetch with each term.
+    the address of an element, `right` a vector, and `result` the address of a row, which may
+    repeat. `meanwhile` emits other work to go with each term.
     """
     (rows, terms), columns = extent, range(0, block(), lanes())
     zero, width = v.constant(0, F32, lanes()), len(columns)
     totals = [Variable(zero) for _ in range(rows * width)]
     with terms as term:
-        line = [load(right(term, column)) for column in columns]
-        for place in ahead(term):
-            memory.prefetch(place)
+        meanwhile(term)
+        line = [right(term, column) for column in columns]
         for row in range(rows):
             factor = memory.load(left(row, term))
             for column, total in enumerate(totals[row * width : (row + 1) * width]):
@@ -128,11 +128,23 @@ def multiply(
         either(fresh, lambda: memory.store(places, product), add)
 
 
-def in_register_blocks(rows: Value, emit: Callable[[Value, int], None]) -> None:
-    """Cover `rows`, rounded up to the smaller height, by calls of (first row, height)."""
-    tall, short = heights()
-    padded = v.round_up(rows, short)
-    rest = padded - padded % tall
-    for start, stop, height in ((0, rest, tall), (rest, padded, short)):
-        with counting(start, stop, height) as row:
-            emit(row, height)
+def in_register_blocks(
+    first: Operand, end: Value, emit: Callable[[Value, int], None], sizes: Sequence[int]
+) -> None:
+    """Covers some rows by calls of (first row, height), for heights of these falling `sizes`.
+
+    The last block is the lowest that reaches the end, which it may overhang.
+    """
+    row = Variable(end * 0 + first)
+    for height, lower in itertools.pairwise([*sizes, 0]):
+        with counting(row.value, end - lower, height) as start:
+            emit(start, height)
+            row.value = start + height
+
+
+def covered(rows: int, sizes: Sequence[int]) -> int:
+    """By `in_register_blocks`, with what overhangs."""
+    done = 0
+    for height, lower in itertools.pairwise([*sizes, 0]):
+        done += v.round_up(max(rows - lower - done, 0), height)
+    return done

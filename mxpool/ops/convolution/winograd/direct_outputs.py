@@ -1,10 +1,15 @@
 """The outputs of a forward pass that do not come from the transform.
 
 One whose 3x3 window is all zeros is just the bias, and an inaccurate one is computed directly. The
-worklist holds each slot's set of all-zero windows, and then the outputs to compute.
+worklist holds each slot's `Outputs`, and then the outputs to compute.
 """
 
 from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
 
 from mxpool.jit import memory
 from mxpool.jit import vector as v
@@ -12,7 +17,7 @@ from mxpool.jit.control import Variable, counting, either, when
 from mxpool.jit.isa import lanes, target
 from mxpool.jit.memory import given
 from mxpool.jit.staging import staged
-from mxpool.jit.vector import F32, I1, I64, Operand, Value
+from mxpool.jit.vector import F32, I64, Operand, Value
 from mxpool.ops.elementwise.activation import activated
 
 from .accuracy import contains
@@ -28,7 +33,7 @@ from .algebra import (
     load,
     multiply,
 )
-from .tiles import Frame, Place, beside, corner, input_at, worklist_at
+from .tiles import Frame, Place, beside, corner, data_of, worklist_at
 
 #: The outputs of a tile.
 WINDOWS = OUTPUTS * OUTPUTS
@@ -43,7 +48,7 @@ def _lanes_at(frame: Frame, filter_: Value) -> Value | None:
     return frame.args.filters - filter_ if target().has_free_masks else None
 
 
-def bias_of(frame: Frame, filter_: Value) -> Value:
+def _bias(frame: Frame, filter_: Value) -> Value:
     bias, zero = frame.arrays[2], v.constant(0, F32, lanes())
     return either(
         given(bias),
@@ -52,40 +57,77 @@ def bias_of(frame: Frame, filter_: Value) -> Value:
     )
 
 
-def write(frame: Frame, place: Place, filter_: Value, biased: Value) -> None:
-    """One vector of an output, through the residual and the activation."""
-    args, (image, row, column), (residual, y) = frame.args, place, frame.arrays[3:]
-    position = (image * args.output_height + row) * args.output_width + column
-    added, offset = (
-        position * pitch + filter_ for pitch in (args.residual_pitch, args.result_pitch)
+class Outputs(NamedTuple):
+    """Of a tile."""
+
+    #: Of the first, in y.
+    position: Value
+    #: Two sets: those that lie in the image, and those whose windows are all zeros.
+    inside: Value
+    zeros: Value
+
+    def store(self, frame: Frame, slot: Value) -> None:
+        word = (self.position << WINDOWS | self.inside) << WINDOWS | self.zeros
+        memory.store(worklist_at(frame, slot), word)
+
+    @classmethod
+    def of(cls, frame: Frame, slot: Value) -> Outputs:
+        word, bits = memory.load(worklist_at(frame, slot)), 2**WINDOWS - 1
+        return cls(word >> 2 * WINDOWS, word >> WINDOWS & bits, word & bits)
+
+
+def position_of(frame: Frame, place: Place) -> Value:
+    image, row, column = place
+    return (image * frame.args.output_height + row) * frame.args.output_width + column
+
+
+def writer(
+    frame: Frame, position: Value, filter_: Value
+) -> Callable[[Operand, Operand, Value], None]:
+    """Takes a vector of sums through the bias, the residual and the activation.
+
+    It is for the output that many rows and columns of a tile from this position.
+    """
+    args, (residual, y), count = frame.args, frame.arrays[3:], _lanes_at(frame, filter_)
+    pitch = v.where(given(residual), args.residual_pitch, 0)
+    residual = v.each(v.builder().select, given(residual), at(residual), frame.zeros)
+    residual, y = (
+        at(residual, position * pitch, filter_),
+        at(y, position * args.result_pitch, filter_),
     )
-    count = _lanes_at(frame, filter_)
-    total = either(
-        given(residual),
-        lambda: biased + memory.load_lanes(at(residual, added), lanes(), count),
-        lambda: biased,
-    )
-    memory.prefetch(at(y, offset, args.result_pitch * OUTPUTS))  # for the next tile
-    memory.store_lanes(at(y, offset), activated(total, *args.reals), count)
+    bias = _bias(frame, filter_)
+
+    def write(row: Operand, column: Operand, sums: Value) -> None:
+        offset = (args.output_width * row + column) * args.dilation
+        total = sums + bias + memory.load_lanes(at(residual, offset * pitch), lanes(), count)
+        place = at(y, offset * args.result_pitch)
+        memory.prefetch(at(place, args.result_pitch * OUTPUTS))  # for the next tile
+        memory.store_lanes(place, activated(total, *args.reals), count)
+
+    return write
 
 
-def output_of(frame: Frame, tile: Value, window: Value) -> Place:
-    return beside(frame.args, corner(frame.args, tile), window // OUTPUTS, window % OUTPUTS)
+def _inside(frame: Frame, top: Value, left: Value) -> Value:
+    args, found = frame.args, list[Value]()
+    for start, end, step in ((top, args.output_height, OUTPUTS), (left, args.output_width, 1)):
+        flags = ((start + args.dilation * n < end).cast("zext", I64) for n in range(OUTPUTS))
+        found.append(reduce(operator.or_, (flag << n * step for n, flag in enumerate(flags))))
+    return found[0] * found[1]
 
 
-@staged
-def list_zeros(frame: Frame, tile: Value, slot: Value) -> None:
-    args, first = frame.args, corner(frame.args, tile)
+def outputs_of(frame: Frame, first: Place, place: Callable[[int, int], Value]) -> Outputs:
+    """Given a tile's corner and the addresses of its inputs."""
+    args = frame.args
 
-    def nonzero(i: Operand, j: Operand, channel: Operand) -> Value:
-        position, _ = input_at(frame, beside(args, first, i, j))
+    def nonzero(position: Value, channel: Operand) -> Value:
         return v.across_lanes("or", ~(load(position, channel) == 0))
 
     def search() -> Value:
         occupied = Variable(v.constant(0, I64))
-        with counting(0, MATRICES) as index, counting(0, args.channels, lanes()) as channel:
-            found = nonzero(index // SIDE, index % SIDE, channel).cast("zext", I64)
-            occupied.value |= found << index
+        with counting(0, MATRICES, unroll=False) as index:
+            position, _ = data_of(frame).at(beside(args, first, index // SIDE, index % SIDE))
+            with counting(0, args.channels, lanes(), unroll=False) as channel:
+                occupied.value |= nonzero(position, channel).cast("zext", I64) << index
         window = sum(1 << i * SIDE + j for i in range(TAPS) for j in range(TAPS))
         empty = v.constant(0, I64)
         for each in range(WINDOWS):
@@ -95,10 +137,9 @@ def list_zeros(frame: Frame, tile: Value, slot: Value) -> None:
         return empty
 
     # Every window holds one of the four middle positions, so if those are nonzero, none is empty.
-    dense = v.constant(1, I1)
-    for i, j in ((2, 2), (2, 3), (3, 2), (3, 3)):
-        dense &= nonzero(i, j, 0)
-    memory.store(worklist_at(frame, slot), either(dense, lambda: v.constant(0, I64), search))
+    dense = reduce(operator.and_, (nonzero(place(i, j), 0) for i in (2, 3) for j in (2, 3)))
+    zeros = either(dense, lambda: v.constant(0, I64), search)
+    return Outputs(position_of(frame, first), _inside(frame, *first[1:]), zeros)
 
 
 @staged
@@ -117,14 +158,15 @@ def list_outputs(frame: Frame, count: Value, tile: Value, inexact: Value) -> Val
 @staged
 def compute_outputs(frame: Frame, count: Value, filter_: Value) -> None:
     """Those on the list, for one block of filters. Their sums take the place of the products."""
-    args, (tallest, _) = frame.args, heights()
+    args, (tallest, _, lowest) = frame.args, heights()
     sums = at(frame.scratch, args.products)
     discarded = at(sums, tallest * block())
     sources, targets = (memory.local_array(F32.as_pointer(), tallest) for _ in range(2))
 
     def listed(index: Value) -> tuple[Place, Value]:
         entry = memory.load(worklist_at(frame, args.task_tiles, v.minimum(index, count - 1)))
-        return output_of(frame, (entry >> 2) // WINDOWS, (entry >> 2) % WINDOWS), entry & 3
+        tile, window = (entry >> 2) // WINDOWS, (entry >> 2) % WINDOWS
+        return beside(args, corner(args, tile), window // OUTPUTS, window % OUTPUTS), entry & 3
 
     def item(table: Value, row: Operand) -> Value:
         return memory.address(table, F32.as_pointer(), row)
@@ -135,25 +177,24 @@ def compute_outputs(frame: Frame, count: Value, filter_: Value) -> None:
         with counting(0, TAPS**2) as tap:
             with counting(0, height) as row:
                 output, _ = listed(first + row)
-                source, inside = input_at(frame, beside(args, output, tap // TAPS, tap % TAPS))
+                source, inside = data_of(frame).at(beside(args, output, tap // TAPS, tap % TAPS))
                 # Padding is left out, since its zeros times an infinite weight would be NaN.
                 target = v.each(v.builder().select, inside, at(sums, row * block()), discarded)
                 memory.store(item(sources, row), source)
                 memory.store(item(targets, row), target)
             inputs = [memory.load(item(sources, each)) for each in range(height)]
             stored = v.where(args.flipped > 0, TAPS**2 - 1 - tap, tap)
-            weights = at(frame.arrays[1], (filter_ * TAPS**2 + stored * block()) * args.channels)
+            weights = at(frame.arrays[1], filter_ * TAPS**2 * args.channels, stored * block())
             multiply(
                 lambda row, term: at(inputs[row], term),
-                lambda term, column: at(weights, term * block(), column),
+                lambda term, column: load(weights, term * (TAPS**2 * block()), column),
                 lambda row: memory.load(item(targets, row)),
                 (height, counting(0, args.channels)),
             )
         with counting(0, v.minimum(count - first, height)) as row:
             place, vectors = listed(first + row)
             with counting(0, 2) as vector, when(contains(vectors, vector)):
-                start = filter_ + vector * lanes()
-                total = load(sums, row * block(), vector * lanes())
-                write(frame, place, start, total + bias_of(frame, start))
+                write = writer(frame, position_of(frame, place), filter_ + vector * lanes())
+                write(0, 0, load(sums, row * block(), vector * lanes()))
 
-    in_register_blocks(count, register_block)
+    in_register_blocks(0, count, register_block, (tallest, lowest))

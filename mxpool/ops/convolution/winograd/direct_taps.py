@@ -21,8 +21,19 @@ from mxpool.jit.staging import staged
 from mxpool.jit.vector import F32, I32, I64, Operand, Value
 
 from .accuracy import ErrorFlags, contains, inaccurate
-from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, at, block, in_register_blocks, load, multiply
-from .tiles import CHUNK, SPACING, Frame, corner, gradient_at, input_at, patch, worklist_at
+from .algebra import (
+    MATRICES,
+    OUTPUTS,
+    SIDE,
+    TAPS,
+    at,
+    block,
+    heights,
+    in_register_blocks,
+    load,
+    multiply,
+)
+from .tiles import CHUNK, SPACING, Frame, corner, data_of, gradient_of, worklist_at
 
 #: The tiles that are searched for terms at a time, with a bit of a lane for each.
 GROUP = 32
@@ -58,11 +69,11 @@ def sums_at(frame: Frame, channel: Value, filter_: Value) -> Value:
 
 
 def result_at(frame: Frame, task: Task, channel: Value, filter_: Value, tap: Operand = 0) -> Value:
-    """In the packed form, (part, block, tap, channel, filter)."""
+    """In the packed form, (part, block, channel, tap, filter)."""
     args = frame.args
     blocks = v.round_up(args.filters, block()) // block()
-    first = (task.part * blocks + (task.filter + filter_) // block()) * _COUNT
-    row = (first + tap) * args.channels + task.channel + channel
+    first = (task.part * blocks + (task.filter + filter_) // block()) * args.channels
+    row = (first + task.channel + channel) * _COUNT + tap
     return at(frame.arrays[2], row * block(), filter_ % block())
 
 
@@ -95,15 +106,15 @@ def _occupancy(table: Value, side: int, index: Value, position: Operand = 0) -> 
 def find_terms(frame: Frame, task: Task, first: Value, tiles: Value) -> None:
     """Mark the taps for which some position of these tiles is zero in neither x nor dy."""
     in_x, in_dy = frame.scratch, at(frame.scratch, frame.args.products)
-    for table, side, position_at, low, count in (
-        (in_x, SIDE, input_at, task.channel, task.channels),
-        (in_dy, OUTPUTS, gradient_at, task.filter, task.filters),
+    for table, side, source_map, low, count in (
+        (in_x, SIDE, data_of(frame), task.channel, task.channels),
+        (in_dy, OUTPUTS, gradient_of(frame), task.filter, task.filters),
     ):
         memory.clear(table, count * (4 * side**2))
         with counting(0, tiles) as slot:
             bit = v.constant(1, I32) << slot.to(I32)
-            places = patch(frame.args, corner(frame.args, first + slot), side)
-            sources = [position_at(frame, place)[0] for line in places for place in line]
+            place_of = source_map.patch(corner(frame.args, first + slot), side, frame.args.dilation)
+            sources = [place_of(i, j) for i in range(side) for j in range(side)]
             with counting(0, count // lanes()) as vector:
                 index = vector * lanes()
                 for position, source in enumerate(sources):
@@ -211,9 +222,9 @@ def add_directly(frame: Frame, task: Task, filter_: Value, tile: Value, tiles: V
             channels = [memory.load(_list(frame, tap, entry)) for entry in entries]
             multiply(
                 lambda row, term: at(term[0], channels[row]),
-                lambda term, column: at(term[1], v.minimum(last, column) if column else 0),
+                lambda term, column: load(term[1], v.minimum(last, column) if column else 0),
                 lambda row: result_at(frame, task, channels[row], filter_, tap),
                 (height, positions()),
             )
 
-        in_register_blocks(count, register_block)
+        in_register_blocks(0, count, register_block, heights()[::2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -25,25 +26,26 @@ from ..packing import Packing
 from ..params import WINOGRAD_GROUPS
 from ..tail import Map, Tail
 from . import direct_outputs, direct_taps, forward, weight_gradient
-from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, block, heights
+from .algebra import MATRICES, OUTPUTS, TAPS, block
 from .tiles import CHUNK, SPACING, Arguments
 
 #: The vector operations that transform one vector of weights, and one of a tile's data.
-_WEIGHT_COST, _DATA_COST = 300, 400
+_WEIGHT_COST, _DATA_COST = 160, 300
 #: The most tiles in a forward task, and the most channels or filters in a task of weights.
 _TASK_TILES, _TASK_SIDE = 96, 128
 #: These kernels are further from the peak than the direct ones, so they must save this much.
 _MARGIN = 0.9
 
 
-def _scratch(tiles: int, channels: int, filters: int, weight_floats: int, words: int) -> Shape:
-    """The layout of a thread's memory: `Arguments` from `input_plane` to `thread_floats`."""
-    input_plane, product_plane = (tiles * width + SPACING for width in (CHUNK, block()))
-    products = ceil_div(channels, CHUNK) * MATRICES * input_plane
-    weights = products + filters // block() * MATRICES * product_plane
-    worklist = weights + weight_floats
-    floats = worklist + round_up(2 * words, SPACING)
-    return input_plane, product_plane, products, weights, worklist, floats
+def _scratch(input_chunk: int, channels: int, products: int, weights: int, words: int) -> Shape:
+    """The `Arguments` from `input_chunk` to `thread_floats`, given the size of each area."""
+    sizes = (
+        ceil_div(channels, CHUNK) * input_chunk,
+        products,
+        weights,
+        round_up(2 * words, SPACING),
+    )
+    return input_chunk, *itertools.accumulate(sizes)
 
 
 class TiledConvolution(NamedTuple):
@@ -65,7 +67,8 @@ class TiledConvolution(NamedTuple):
     def operations(self, task_tiles: int) -> float:
         """Roughly, in vector operations."""
         channels, filters = self.source[-1], round_up(self.result[-1], block())
-        products = MATRICES * round_up(self.tiles, heights()[1])
+        tasks, rest = divmod(self.tiles, task_tiles)
+        products = MATRICES * (tasks * forward.slots(task_tiles) + bool(rest) * forward.slots(rest))
         weights = _WEIGHT_COST * ceil_div(self.tiles, task_tiles)
         data = _DATA_COST * self.tiles * (channels + filters)
         return ((products + weights) * channels * filters + data) / lanes()
@@ -87,7 +90,7 @@ class TiledConvolution(NamedTuple):
         blocks, fewest = ceil_div(self.result[-1], block()), ceil_div(self.tiles, _TASK_TILES)
         choices = []
         for parts in range(fewest, fewest + threads):
-            task_tiles = round_up(ceil_div(self.tiles, parts), heights()[1])
+            task_tiles = ceil_div(self.tiles, parts)
             for shares in range(1, min(blocks, threads) + 1):
                 rounds = ceil_div(ceil_div(self.tiles, task_tiles) * shares, threads)
                 filters = ceil_div(blocks, shares) * block()
@@ -108,10 +111,14 @@ class TiledConvolution(NamedTuple):
         `pitches` are those of x, the residual and y.
         """
         tiles, filters = self._cut(thread_count())
-        task, weights = (tiles, self.source[-1], filters), SIDE * CHUNK * block()
-        words = direct_outputs.worklist_words(tiles)
-        scratch = _scratch(tiles, self.source[-1], block(), weights, words)
-        kernel = native(forward.convolver, lanes(), block(), heights()[1])
+        task, slots = (tiles, self.source[-1], filters), forward.slots(tiles)
+        areas = (
+            slots * forward.products().slot,
+            forward.weight_floats(),
+            direct_outputs.worklist_words(tiles),
+        )
+        scratch = _scratch(slots * forward.INPUTS.slot, self.source[-1], *areas)
+        kernel = native(forward.convolver, lanes(), block())
         self._run(routine, kernel, task, scratch, arrays, pitches, flipped, activation)
 
     def correlate(self, routine: Routine, x: Array, dy: Array) -> tuple[Array, int]:
@@ -126,7 +133,8 @@ class TiledConvolution(NamedTuple):
         tiles = ceil_div(self.tiles, parts)
         sums = ceil_div(channels, CHUNK) * filters // block() * MATRICES
         scratch = _scratch(
-            *(min(tiles, weight_gradient.BATCH), channels, filters),
+            *(MATRICES * weight_gradient.INPUTS.matrix, channels),
+            filters // block() * MATRICES * weight_gradient.gradients().matrix,
             *(sums * direct_taps.sum_plane(), direct_taps.worklist_words(channels)),
         )
         copies, task = ceil_div(self.tiles, tiles), (tiles, channels, filters)
@@ -172,7 +180,7 @@ class Winograd(Method):
 
     @cached_property
     def packing(self) -> Packing:
-        return Packing(self.layer.weights, panel_vectors=block() // lanes())
+        return Packing(self.layer.weights, panel_vectors=block() // lanes(), taps_last=True)
 
     def convolves(self) -> bool:
         layer, (down, across) = self.layer, self.layer.windows

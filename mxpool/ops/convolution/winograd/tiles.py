@@ -6,6 +6,7 @@ in the cache when it is multiplied.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mxpool.jit import memory
@@ -17,15 +18,33 @@ from mxpool.jit.staging import staged
 from mxpool.jit.team import thread_number
 from mxpool.jit.vector import F32, I64, Operand, Value
 
-from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, B, Grid, at, load, sandwich
+from .algebra import MATRICES, OUTPUTS, SIDE, TAPS, B, Grid, at, load, transformed
 
 #: The channels that are multiplied at a time.
 CHUNK = 64
-#: A cache line between matrices, or the 36 would compete for one set of the cache.
+#: A cache line between matrices or tiles, or they would compete for one set of the cache.
 SPACING = 16
+
+#: A vector that holds the addresses of a row of a tile.
+_LINE = 8
 
 #: An image, a row and a column.
 Place = tuple[Value, Value, Value]
+
+
+class Stack(NamedTuple):
+    """How 36 matrices with a row for each tile lie: the floats from one to the next, of each."""
+
+    matrix: int
+    slot: int
+
+    @classmethod
+    def by_tile(cls, columns: int) -> Stack:
+        return cls(columns, MATRICES * columns + SPACING)
+
+    @classmethod
+    def by_matrix(cls, columns: int, tiles: int) -> Stack:
+        return cls(tiles * columns + SPACING, columns)
 
 
 class Arguments(NamedTuple):
@@ -49,10 +68,9 @@ class Arguments(NamedTuple):
     task_tiles: Any
     task_channels: Any
     task_filters: Any
-    # In floats of a thread's scratch memory: from one of 36 matrices to the next, where each area
+    # In floats of a thread's scratch memory: from one chunk of inputs to the next, where each area
     # starts (the inputs' at 0), and the size of it all.
-    input_plane: Any
-    product_plane: Any
+    input_chunk: Any
     products: Any
     weights: Any
     worklist: Any
@@ -96,27 +114,51 @@ def corner(args: Arguments, tile: Value) -> Place:
     return line // args.tile_rows, top, left
 
 
-def _position_at(
-    frame: Frame, array: Value, place: Place, sizes: tuple[Value, ...]
-) -> tuple[Value, Value]:
-    """Its address, and whether it is in the image. One that is not holds zeros."""
-    (image, row, column), (height, width, pitch) = place, sizes
-    address = at(array, ((image * height + row) * width + column) * pitch)
-    inside = row.below(height) & column.below(width)
-    return v.each(v.builder().select, inside, address, frame.zeros), inside
+class Source(NamedTuple):
+    """A feature map that holds zeros outside its image."""
+
+    data: Value
+    height: Value
+    width: Value
+    pitch: Value
+    top: Operand
+    left: Operand
+    zeros: Value
+
+    def _located(self, image: Value, row: Value, column: Value) -> tuple[Value, Value]:
+        row, column = row - self.top, column - self.left
+        offset = ((image * self.height + row) * self.width * self.pitch + column * self.pitch) * 4
+        inside = row.below(self.height) & column.below(self.width)
+        data, zeros = (each.cast("ptrtoint", I64) for each in (self.data, self.zeros))
+        return v.where(inside, offset + data, zeros), inside
+
+    def at(self, place: Place) -> tuple[Value, Value]:
+        """A position's address, and whether it is in the image."""
+        address, inside = self._located(*place)
+        return address.cast("inttoptr", F32.as_pointer()), inside
+
+    def patch(self, first: Place, side: int, step: Value) -> Callable[[int, int], Value]:
+        """The address of each position of a square, whose neighbours are `step` apart."""
+        (image, top, left), table = first, memory.local_array(I64, side * _LINE)
+        columns = v.iota(I64, _LINE) * step + left
+        for i in range(side):
+            addresses, _ = self._located(image, top + step * i, columns)
+            memory.store(memory.advanced(table, i * _LINE), addresses)
+        table = v.opaque(table)  # a load is quicker than extracting a lane
+        return lambda i, j: memory.word(table, i * _LINE + j, F32.as_pointer())
 
 
-def input_at(frame: Frame, place: Place) -> tuple[Value, Value]:
-    """A position of the step's x, counted from the start of its padding."""
-    args, (image, row, column) = frame.args, place
-    place = (image, row - args.pad_top, column - args.pad_left)
-    return _position_at(frame, frame.arrays[0], place, (args.height, args.width, args.source_pitch))
+def data_of(frame: Frame) -> Source:
+    """The step's x, whose positions count from the start of its padding."""
+    args = frame.args
+    sizes = (args.height, args.width, args.source_pitch, args.pad_top, args.pad_left)
+    return Source(frame.arrays[0], *sizes, frame.zeros)
 
 
-def gradient_at(frame: Frame, place: Place) -> tuple[Value, Value]:
-    """A position of dy, in a step that has it after x."""
+def gradient_of(frame: Frame) -> Source:
+    """dy, in a step that has it after x."""
     sizes = (frame.args.output_height, frame.args.output_width, frame.args.filters)
-    return _position_at(frame, frame.arrays[1], place, sizes)
+    return Source(frame.arrays[1], *sizes, 0, 0, frame.zeros)
 
 
 def beside(args: Arguments, place: Place, down: Operand, across: Operand) -> Place:
@@ -125,32 +167,32 @@ def beside(args: Arguments, place: Place, down: Operand, across: Operand) -> Pla
     return image, row + args.dilation * down, column + args.dilation * across
 
 
-def patch(args: Arguments, first: Place, side: int) -> list[list[Place]]:
-    return [[beside(args, first, i, j) for j in range(side)] for i in range(side)]
-
-
-def gather(first: Value, plane: Value) -> list[list[Value]]:
+def gather(first: Value, plane: int) -> list[list[Value]]:
     """A vector from each of 36 matrices."""
     return [[load(first, plane * (i * SIDE + j)) for j in range(SIDE)] for i in range(SIDE)]
 
 
-def scatter(grid: Grid, first: Value, plane: Value) -> None:
+def scatter(grid: Grid, first: Value, plane: int) -> None:
     for index, value in enumerate(value for line in grid for value in line):
         memory.store(at(first, plane * index), value)
 
 
-@staged
-def transform_input(frame: Frame, tile: Value, slot: Value, low: Value, count: Value) -> None:
-    """Some channels of the step's x, into (chunk, 36, slot, channel)."""
+def transform_input(
+    frame: Frame, stack: Stack, first: Place, slot: Value, low: Operand, count: Value
+) -> Callable[[int, int], Value]:
+    """Some channels of a tile of x, into a `stack` for each chunk. Gives the tile's addresses."""
     args = frame.args
-    places = [
-        [input_at(frame, each)[0] for each in line]
-        for line in patch(args, corner(args, tile), SIDE)
-    ]
+    place = data_of(frame).patch(first, SIDE, args.dilation)
     with counting(0, count, lanes()) as channel:
-        grid = sandwich(B, [[load(place, low, channel) for place in line] for line in places])
-        for line in places[TAPS - 1 :]:  # what the next tile is the first to read
-            for place in line[TAPS - 1 :]:
-                memory.prefetch(at(place, low, channel, args.source_pitch * OUTPUTS))
-        chunk = channel // CHUNK * MATRICES * args.input_plane
-        scatter(grid, at(frame.scratch, chunk, slot * CHUNK, channel % CHUNK), args.input_plane)
+        offset, lines = channel + low, []
+        for i in range(SIDE):
+            places = [place(i, j) for j in range(SIDE)]
+            lines.append(transformed(B, [load(each, offset) for each in places]))
+            for each in places[TAPS - 1 :] if i >= TAPS - 1 else ():  # the next tile's new ones
+                memory.prefetch(at(each, offset + args.source_pitch * OUTPUTS))
+        start = at(
+            frame.scratch, channel // CHUNK * args.input_chunk, slot * stack.slot, channel % CHUNK
+        )
+        for j, column in enumerate(zip(*lines, strict=True)):
+            scatter([transformed(B, column)], at(start, j * stack.matrix), SIDE * stack.matrix)
+    return place
