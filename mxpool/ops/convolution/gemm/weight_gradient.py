@@ -44,6 +44,8 @@ _TERMS = 96
 _SHARE = 512
 #: How many times as large as the copies of the result the data must be, for more than are needed.
 _DATA_PER_COPY = 16
+#: The bits of a fixed-point number after its point.
+_FRACTION = 20
 
 
 def _height() -> int:
@@ -99,6 +101,10 @@ class _KernelKey(Static):
     def term_positions(self) -> int:
         return 4 // self.dtype.itemsize
 
+    @property
+    def chunk(self) -> int:
+        return _TERMS * self.term_positions
+
 
 class _Share(NamedTuple):
     """A task's share of one operand."""
@@ -106,13 +112,12 @@ class _Share(NamedTuple):
     first: Value
     length: Value
     data: Value
-    #: Its table has a chunk's positions, those of the chunk before or after it, and zeros.
+    #: Its table has a chunk's positions, and those of the chunk before or after it.
     offsets: Offsets
     packed: Value
 
     def part(self, key: _KernelKey, number: Value | int) -> Offsets:
-        size = _TERMS * key.term_positions + 2
-        return self.offsets._replace(table=memory.advanced(self.offsets.table, number * size))
+        return self.offsets._replace(table=memory.advanced(self.offsets.table, number * (key.chunk + 2)))
 
 
 def _pack(key: _KernelKey, share: _Share, half: Value, count: Value) -> None:
@@ -147,26 +152,28 @@ class _Product:
 
     def compute(self) -> None:
         left, right = self.shares
-        vectors, number = (right.length + (lanes() - 1)) // lanes(), Variable(v.constant(0, I64))
+        vectors, fetched = (right.length + (lanes() - 1)) // lanes(), Variable(v.constant(0, I64))
         blocks = (vectors + (WIDTH - 1)) // WIDTH
+        steps = blocks * ((left.length + (_height() - 1)) // _height()) * v.maximum(self.terms, 1)
+        pace = v.constant(self.key.chunk << _FRACTION, I64) // steps
         with counting(0, left.length, _height()) as row, counting(0, blocks) as block:
             first, end = ((block + n).to(I32) * vectors.to(I32) // blocks.to(I32) for n in (0, 1))
-            ahead = [self._ahead(share, number.value) for share in self.shares]
             for width in range(1, WIDTH + 1):
                 with when(end - first == width):
-                    self._register_block(row, first.to(I64), width, ahead)
-            number.value += 1
+                    self._register_block(row, first.to(I64), width, (fetched, pace))
 
-    def _ahead(self, share: _Share, number: Value) -> tuple[Value, Offsets]:
-        """Each register block prefetches one cache line of each of the next chunk's positions."""
-        start = number * (CACHE_LINE // self.key.dtype.itemsize)
-        table = v.where(start < share.length, 1 - self.half, 2)
-        return memory.advanced(share.data, start), share.part(self.key, table)
+    def _prefetch(self, fetched: Variable, pace: Value) -> None:
+        """The next chunk, at an even pace. `fetched` counts positions, with a fraction."""
+        position, fraction = fetched.value >> _FRACTION, fetched.value & 2**_FRACTION - 1
+        for share in self.shares:
+            start = share.part(self.key, 1 - self.half)[position]
+            memory.prefetch(memory.advanced(share.data, start, fraction * share.length >> _FRACTION), level=2)
+        fetched.value += pace
 
     def _register_block(
-        self, row: Value, vector: Value, width: int, ahead: list[tuple[Value, Offsets]]
+        self, row: Value, vector: Value, width: int, ahead: tuple[Variable, Value]
     ) -> None:
-        args, (left, right), step = self.args, self.shares, self.key.term_positions
+        args, (left, right) = self.args, self.shares
         corner = memory.advanced(self.result, row * args.row_step, vector * args.vector_step)
         places = [
             [memory.advanced(corner, args.row_step * i, args.vector_step * j) for j in range(width)]
@@ -177,8 +184,7 @@ class _Product:
         numbers = memory.advanced(left.packed, row // lanes() * _plane(), row % lanes())
         vectors = memory.advanced(right.packed, vector * _plane())
         with counting(0, self.terms, unroll=False) as term:
-            for (start, offsets), n in itertools.product(ahead, range(step)):
-                memory.prefetch(memory.advanced(start, offsets[term * step + n]), level=2)
+            self._prefetch(*ahead)
             add_term(
                 totals,
                 [memory.advanced(numbers, term * lanes(), i) for i in range(_height())],
@@ -202,14 +208,14 @@ def _run(key: _KernelKey, call: Value, task: Value) -> None:
         numbers.append(task % count)
         task //= count
     *share_numbers, tap_number, group, part = numbers
-    tap, chunk = entry_of(_Tap, call, args.taps, tap_number), _TERMS * key.term_positions
+    tap, chunk = entry_of(_Tap, call, args.taps, tap_number), key.chunk
     element = F32 if key.term_positions == 1 else I32
     packed, shares = memory.address(scratch, element, thread_number(call) * args.thread_lanes), []
     for operand, array, start, n in zip(operands, arrays, tap[3:], share_numbers, strict=True):
         vectors = (operand.length + (lanes() - 1)) // lanes()
         low, high = ((n + each) * vectors // operand.shares for each in (0, 1))
-        first, table = low * lanes(), memory.local_array(I64, 3 * (chunk + 2))
-        memory.clear(table, v.constant(8 * 3 * (chunk + 2), I64))
+        first, table = low * lanes(), memory.local_array(I64, 2 * (chunk + 2))
+        memory.clear(table, v.constant(8 * 2 * (chunk + 2), I64))
         data = element_at(array, key.dtype, group * operand.length, first)
         length = v.minimum(high * lanes(), operand.length) - first
         shares.append(_Share(first, length, data, Offsets(table, start, *operand[2:]), packed))
