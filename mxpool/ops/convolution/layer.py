@@ -16,6 +16,8 @@ from . import zones
 from .packing import Packing, Weights
 from .tail import Map, Tail
 
+_LARGE_BYTES = 2 << 20
+
 
 class Window(NamedTuple):
     """Along one axis."""
@@ -56,6 +58,11 @@ class Layer:
     def traffic(self) -> int:
         """The bytes of both feature maps."""
         return (math.prod(self.source) + math.prod(self.result)) * self.dtype.itemsize
+
+    @property
+    def is_large(self) -> bool:
+        """Whether they overflow the cores' own caches."""
+        return self.traffic > _LARGE_BYTES
 
 
 class Method(ABC):

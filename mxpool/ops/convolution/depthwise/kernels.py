@@ -21,6 +21,7 @@ from mxpool.jit.arguments import InMemory, arrays_of, entry_of
 from mxpool.jit.control import Variable, counting, when
 from mxpool.jit.isa import lanes
 from mxpool.jit.staging import Static, staged
+from mxpool.jit.streams import Stream
 from mxpool.jit.team import Kernel
 from mxpool.jit.vector import F32, I32, I64, Operand, Value
 
@@ -49,9 +50,9 @@ class Arguments(NamedTuple):
     output_width: Any
     tap_rows: Any
     # As in `AxisZones`, for the rows.
-    source_step: Any
     tap_step: Any
     dilation: Any
+    streams: Any  # whether it prefetches the next band
     # Tables of each output `Row` and each `Block` of a row.
     rows: Any = 0
     blocks: Any = 0
@@ -99,8 +100,7 @@ class _Strip:
     unit: Value
     units: int
     filter: Value
-    #: From it to the next strip: in units, and in filters.
-    onward: tuple[Value, Value]
+    ahead: list[Stream]
 
     @property
     def count(self) -> Value | None:
@@ -152,24 +152,19 @@ class _Strip:
                 for output, tap in readers:
                     use(value, output, tap)
 
-    def prefetch(self, x: Value, row: Row) -> None:
-        """For the next strip, the rows of x that this output row is the first to read."""
-        args, columns, (units, filters) = self.args, self.key.columns, self.onward
-        last, ahead = row.source + (row.taps - 1) * args.dilation, units * columns.source_step
-        with counting(0, args.source_step, unroll=False) as back:
-            line = memory.advanced(self._line(x, last - back), ahead * args.pitch + filters)
-            for offset in columns.reads(self.units):
-                memory.prefetch(memory.advanced(line, args.pitch * offset))
+    def prefetch(self) -> None:
+        for stream in self.ahead:
+            stream.turn()
 
 
 def _convolve(strip: _Strip) -> None:
     args, key, (x, packed) = strip.args, strip.key, arrays_of(strip.call, 2)
     assert key.ending
     writer, phases = Writer(key.ending, strip.call, args, strip.filter), key.columns.phases
-    bias, (units, filters) = writer.bias(0, strip.count), strip.onward
+    bias = writer.bias(0, strip.count)
     with counting(*strip.rows, unroll=False) as number:
         row, position = entry_of(Row, strip.call, args.rows, number), strip.position(number)
-        strip.prefetch(x, row)
+        strip.prefetch()
         totals = [Variable(bias) for _ in strip.outputs]
         with counting(0, row.taps, unroll=False) as i, strip.terms() as term:
             places = strip.panel_line(packed, row.tap + i * args.tap_step, term)
@@ -180,7 +175,6 @@ def _convolve(strip: _Strip) -> None:
 
             strip.read(x, row.source + i * args.dilation, term, multiply)
         for output, total in enumerate(totals):
-            writer.prefetch(position + output + units * phases, filters)
             is_inside = output <= len(totals) - phases  # a row may end within its last unit
             with (
                 nullcontext()
@@ -192,7 +186,7 @@ def _convolve(strip: _Strip) -> None:
 
 def _correlate(strip: _Strip, packed: Value) -> None:
     args, key, (x, _, dy) = strip.args, strip.key, arrays_of(strip.call, 3)
-    taps, zero, (units, filters) = key.columns.taps, v.constant(0, F32, lanes()), strip.onward
+    taps, zero = key.columns.taps, v.constant(0, F32, lanes())
     chains = min(-(-_CHAINS // taps), strip.units)
     with counting(0, args.tap_rows, unroll=False) as i, strip.terms() as term:
         totals = [[Variable(zero) for _ in range(chains)] for _ in range(taps)]
@@ -201,8 +195,7 @@ def _correlate(strip: _Strip, packed: Value) -> None:
             first = element_at(dy, key.dtype, strip.position(number) * args.channels, strip.filter)
             places = [memory.advanced(first, args.channels * output) for output in strip.outputs]
             with when(i + term == 0):
-                strip.prefetch(x, row)
-                memory.prefetch(memory.advanced(v.joined(places), units * args.channels + filters))
+                strip.prefetch()
             with when((i - row.tap).below(row.taps), likely=True):
                 gradients = [loaded(place, key.dtype, strip.count) for place in places]
 
@@ -215,6 +208,24 @@ def _correlate(strip: _Strip, packed: Value) -> None:
             memory.store(place, sum((each.value for each in sums), memory.load(place, lanes())))
 
 
+def _next_band(
+    key: KernelKey, call: Value, image: Value, rows: tuple[Value, Value], share: Value, turns: Value
+) -> Iterator[Stream]:
+    """A share of as much of x and of y, or dy, as a band has, from where that ends."""
+    args, (first, end), arrays = InMemory.of(Arguments, call), rows, arrays_of(call, 4)
+    last = entry_of(Row, call, args.rows, end - 1)
+    read = image * args.height + last.source + (last.taps - 1) * args.dilation + 1
+    y = (arrays[3], key.ending.dtypes[0], args.pitch0) if key.ending else (arrays[2], key.dtype, args.channels)
+    maps = (
+        (arrays[0], key.dtype, args.pitch, args.width, read, args.height),
+        (*y, args.output_width, image * args.output_height + end, args.output_height),
+    )
+    for array, dtype, pitch, width, line, height in maps:
+        row = width * pitch * dtype.itemsize
+        nbytes = row * height * (end - first) * args.streams // (args.output_height * args.shares)
+        yield Stream(memory.advanced(array, line * row + share * nbytes), nbytes, turns)
+
+
 @staged
 def _run(key: KernelKey, call: Value, task: Value) -> None:
     args = InMemory.of(Arguments, call)
@@ -225,19 +236,17 @@ def _run(key: KernelKey, call: Value, task: Value) -> None:
     copy = memory.address(arrays_of(call)[1], F32, part * padded * floats)
     if key.ending is None:
         memory.clear(memory.advanced(copy, low * floats), (high - low) * floats * 4)
-    with (
-        counting(*((part + n) * args.bands // args.parts for n in (0, 1))) as band,
-        counting(0, args.block_count) as number,
-    ):
-        block, within = entry_of(Block, call, args.blocks, number), band % args.image_bands
+    with counting(*((part + n) * args.bands // args.parts for n in (0, 1))) as band:
+        image, within = band // args.image_bands, band % args.image_bands
         first, end = ((within + n) * args.output_height // args.image_bands for n in (0, 1))
-        place = band // args.image_bands, (first, end), block.first
-        for units in key.columns.sizes:
-            with when(block.units == units), counting(low, high, lanes(), unroll=False) as filter_:
-                is_last = filter_ + lanes() == high
-                onward = is_last.cast("zext", I64) * units, v.where(is_last, low - filter_, lanes())
-                strip = _Strip(key, call, args, *place, units, filter_, onward)
-                _convolve(strip) if key.ending else _correlate(strip, copy)
+        turns = args.block_count * (high - low) // lanes() * (end - first)
+        ahead = list(_next_band(key, call, image, (first, end), share, turns))
+        with counting(0, args.block_count) as number:
+            block = entry_of(Block, call, args.blocks, number)
+            for units in key.columns.sizes:
+                with when(block.units == units), counting(low, high, lanes(), unroll=False) as filter_:
+                    strip = _Strip(key, call, args, image, (first, end), block.first, units, filter_, ahead)
+                    _convolve(strip) if key.ending else _correlate(strip, copy)
 
 
 def slider(key: KernelKey) -> Kernel:

@@ -27,8 +27,8 @@ from .kernels import Arguments, KernelKey, Row, slider
 
 #: The most taps in a row, and the longest stride. Both are unrolled.
 _MOST_TAPS = 128
-#: The most rows of a band.
-_BAND = 8
+#: The most rows of a band, and the bytes that it should read and write.
+_BAND, _BAND_BYTES = 8, 256 << 10
 #: With this many channels for each position, the threads share out the channels, as the dense
 #: layers on either side do their filters.
 _DEEP = 4
@@ -87,7 +87,8 @@ class Depthwise(Method):
         threads = min(thread_count() if ending else team.CORES, team.threads_for(microseconds))
         wanted = team.tasks_for(microseconds) if threads > 1 else 1
         by_filter = channels >= _DEEP * layer.positions
-        image_bands = ceil_div(height, _BAND)
+        fitting = min(max(_BAND_BYTES * images * height // layer.traffic, 2), _BAND)
+        image_bands = ceil_div(height, fitting)
         if not by_filter and images % threads:
             image_bands = min(round_up(image_bands, threads), height)
         parts = bands = images * image_bands
@@ -101,7 +102,7 @@ class Depthwise(Method):
             *((1, parts) if by_filter else (shares, 1)),
             *(parts, shares, bands, image_bands, len(table), channels),
             *(*layer.source[1:3], pitch or channels, height, width, layer.windows[0].taps),
-            *(down.source_step, down.tap_step, down.dilation),
+            *(down.tap_step, down.dilation, layer.is_large and not by_filter),
         )._replace(**fields)
         ragged = target().has_free_masks or channels % lanes() > 0
         kernel = native(slider, KernelKey(layer.dtype, weights.channels, columns, ragged, ending))

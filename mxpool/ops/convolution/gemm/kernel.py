@@ -18,6 +18,7 @@ from mxpool.jit.arguments import InMemory, arrays_of, entry_of
 from mxpool.jit.control import Variable, counting, when
 from mxpool.jit.isa import lanes, target
 from mxpool.jit.staging import staged
+from mxpool.jit.streams import Stream
 from mxpool.jit.team import Kernel
 from mxpool.jit.vector import F32, I8, I32, I64, Value
 
@@ -33,6 +34,7 @@ class _Task(NamedTuple):
     #: For each position: its offset in x, and its number in y.
     sources: Offsets
     results: Offsets
+    ahead: list[Stream]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class _RegisterBlock:
 
     def compute(self) -> None:
         """First it asks for y's cache lines, so as to have them by the time it writes."""
+        for stream in self.task.ahead:
+            stream.turn()
         writer = self._writer()
         for position in self._listed(self.task.results):
             for column, _ in self._columns:
@@ -71,7 +75,7 @@ class _RegisterBlock:
                 writer.write(position, *column, total.value)
 
     def _sums(self, biases: list[Value]) -> list[list[Variable]]:
-        call, args, run, sources, _ = self.task
+        call, args, run, sources, *_ = self.task
         zone, (x, packed) = entry_of(Zone, call, args.zones, run.zone), arrays_of(call, 2)
         element = I32 if self.key.source.name == "bfloat16" else F32
         first = memory.address(packed, I8, self.block.weights)
@@ -132,8 +136,16 @@ def _run(key: KernelKey, call: Value, number: Value) -> None:
         next(tables), zone.result, args.result_image, args.result_row, args.result_column
     )
     list_positions((sources, results), (zone.rows, zone.columns), run.first, run.count, tall)
-    task = _Task(call, args, run, sources, results)
-    with counting(*((share + n) * args.block_count // args.filter_tasks for n in (0, 1))) as block:
+    first, end = ((share + n) * args.block_count // args.filter_tasks for n in (0, 1))
+    # The next task's x and y are likely to follow this one's, and to be as long.
+    turns, ahead = (end - first) * ((run.count + (tall - 1)) // tall), []
+    x, _, _, y = arrays_of(call, 4)
+    x = memory.advanced(x, (zone.tap_rows - 1) * args.source_down)
+    for array, offsets, scale in ((x, sources, 1), (y, results, args.pitch0 * key.ending.dtypes[0].itemsize)):
+        low, high = (offsets[n] * scale for n in (0, v.maximum(run.count - 1, 0)))
+        ahead.append(Stream(memory.advanced(array, high), (high - low) * args.streams, turns))
+    task = _Task(call, args, run, sources, results, ahead)
+    with counting(first, end) as block:
         _multiply_block(key, task, entry_of(FilterBlock, call, args.blocks, block))
 
 

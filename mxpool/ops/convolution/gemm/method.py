@@ -26,6 +26,8 @@ from .arguments import WIDTH, Arguments, FilterBlock, KernelKey, Zone
 _MOST_ZONES = 100
 #: With fewer channels or filters, as in an image, oneDNN is quicker at a window's gradient.
 _LEAST_CHANNELS = 8
+#: With more multiplications of vectors for each byte, the processor's own prefetching keeps up.
+_PRODUCTS_PER_BYTE = 1
 
 
 @lru_cache(maxsize=1024)
@@ -72,6 +74,7 @@ class Gemm(Method):
         args = Arguments(
             *((1, len(cut.runs)) if cut.by_filter else (cut.shares, 1)),
             *(len(cut.runs), cut.shares, len(blocks), *self._steps(pitch)),
+            cut.shares == 1 and self._streams(x, tail),
         )._replace(**fields)
         ragged = target().has_free_masks or weights.filters % lanes() > 0
         key = KernelKey(layer.dtype, weights.filters <= lanes(), ragged, ending)
@@ -81,6 +84,13 @@ class Gemm(Method):
             native(kernel.multiplier, key), count, cut.microseconds, args, **tables
         )
         routine.run(launch, x.array, *arrays, *(each.array for each in tail.maps))
+
+    def _streams(self, x: Map, tail: Tail) -> bool:
+        """Whether it would wait for main memory, and reads and writes every byte."""
+        layer = self.layer
+        skips = x.pitch or tail.y.pitch or any(each.stride > each.taps for each in layer.windows)
+        products = self.packing.nbytes // target().vector_bytes * layer.positions
+        return layer.is_large and not skips and products < _PRODUCTS_PER_BYTE * layer.traffic
 
     def _zones(self, pitch: int) -> list[Zone]:
         """`pitch` is the source's, in bytes."""
