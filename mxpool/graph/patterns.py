@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import NamedTuple
 
 from mxpool.core import parsing
@@ -16,6 +17,7 @@ from mxpool.ops.convolution.operators import (
     Deconvolution,
     FusedConvolution,
     FusedDeconvolution,
+    FusedDense,
 )
 from mxpool.ops.movement.operators import ConcatChannels, MoveChannels
 from mxpool.ops.norm.operators import FusedBatchNorm
@@ -36,9 +38,9 @@ class Candidate(NamedTuple):
     def number(self, attribute: str) -> float:
         return float(self.node.attrs.get(attribute, 0))
 
-    def is_last_axis(self, attribute: str) -> bool:
+    def is_last_axis(self, attribute: str, least_rank: int = 3) -> bool:
         rank = self.output.rank
-        return rank >= 3 and self.node.get(attribute, parsing.integer, 1) in (-1, rank - 1)
+        return rank >= least_rank and self.node.get(attribute, parsing.integer, 1) in (-1, rank - 1)
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class Pattern:
     sets: Mapping[str, object] | None = None
 
 
-def _normalizes_channels(c: Candidate) -> bool:
-    return c.is_last_axis("axis") and not c.node.flag("output_mean_var")
+def _normalizes_channels(c: Candidate, least_rank: int = 3) -> bool:
+    return c.is_last_axis("axis", least_rank) and not c.node.flag("output_mean_var")
 
 
 def _is_leaky(c: Candidate) -> bool:
@@ -89,6 +91,7 @@ def _activation(
 FUSED_CONVOLUTIONS = {
     **dict.fromkeys((Convolution.name, FusedConvolution.name), FusedConvolution.name),
     **dict.fromkeys((Deconvolution.name, FusedDeconvolution.name), FusedDeconvolution.name),
+    FusedDense.name: FusedDense.name,
 }
 
 
@@ -108,10 +111,11 @@ _NORM = ("eps", "momentum", "fix_gamma", "use_global_stats")
 PATTERNS = (
     _convolution(Convolution),
     _convolution(Deconvolution),
+    _convolution(FusedDense),
     Pattern(
         "norm",
         ("BatchNorm",),
-        _normalizes_channels,
+        partial(_normalizes_channels, least_rank=2),
         after=("convolution",),
         keeps=_NORM,
         sets={"batch_norm": True},

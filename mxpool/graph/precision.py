@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from mxpool.core.parameters import visible
+from mxpool.ops.convolution.operators import FusedDense
 from mxpool.ops.elementwise.operators import Fork, FusedElementwise
 from mxpool.ops.subgraph.views import VIEWS
 
@@ -28,7 +29,7 @@ _AMP_CASTS = ("amp_cast", "amp_multicast")
 
 
 def _is_convolution(node: Node) -> bool:
-    return node.op in FUSED_CONVOLUTIONS
+    return node.op in FUSED_CONVOLUTIONS and node.op != FusedDense.name
 
 
 def has_amp_casts(graph: Graph) -> bool:

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from mxpool.core import parsing
 from mxpool.core.layout import Layout
 from mxpool.core.parameters import visible
+from mxpool.ops.convolution.operators import FusedDense
 from mxpool.ops.movement.borders import PadParams
+from mxpool.ops.movement.operators import ConcatChannels
+from mxpool.ops.norm.operators import FusedSoftmax
 
 from .context import Context, Types
 from .ir import Graph, Node, Ref, apply
@@ -16,6 +19,8 @@ from .ir import Graph, Node, Ref, apply
 _LEAST_SIZE = 2**13
 #: The gradient of each part of a split is as large as the whole.
 _MOST_PARTS = 4
+#: A larger layer would gain too little for the memory of its packed weights.
+_MOST_DENSE_WEIGHTS = 2**22
 
 Substitution = Callable[[Node, list[Ref], Types], Node | list[Ref] | None]
 
@@ -100,6 +105,44 @@ def _crop(node: Node, inputs: list[Ref], types: Types) -> Node | None:
     return node.replace(inputs, "Crop", axes=None, num_args=2, layout="NHWC")
 
 
+def _dense(node: Node, inputs: list[Ref], types: Types) -> Node | None:
+    data, weight = (types[ref] for ref in node.inputs[:2])
+    is_stored = all(
+        x.node.is_variable and x.node.attrs.get("__storage_type__", "0") == "0" for x in inputs[1:]
+    )
+    if not is_stored or not 0 < weight.size <= _MOST_DENSE_WEIGHTS or data.rank < 2:
+        return None
+    if data.rank > 2:
+        if not node.flag("flatten", True):
+            return None
+        inputs = [apply("Flatten", f"{node.name}_matrix", inputs[0]), *inputs[1:]]
+    renamed = {"num_filter": node.attrs["num_hidden"], "num_hidden": None, "flatten": None}
+    return node.replace(inputs, FusedDense.name, **renamed)
+
+
+def _softmax(node: Node, inputs: list[Ref], types: Types) -> Node | None:
+    others = {k for k, text in visible(node.attrs).items() if text not in ("None", "False")} - {
+        "axis"
+    }
+    if others or not types[node.inputs[0]].rank:
+        return None
+    return node.replace(inputs, FusedSoftmax.name, temperature=None, dtype=None, use_length=None)
+
+
+def _joined_rows(node: Node, inputs: list[Ref], types: Types) -> Node | None:
+    """For a concatenation of flattened maps."""
+    if types[Ref(node)].rank != 2 or node.get("dim", parsing.integer, 1) not in (-1, 1):
+        return None
+    is_flattened = all(ref.node.op in ("Flatten", "Reshape") for ref in inputs)
+    return node.replace(inputs, ConcatChannels.name, dim=None) if is_flattened else None
+
+
+#: What is no quicker by itself, but lets a subgraph go on. They are for float32, with no gradient.
+_MEMBERS: dict[str, Substitution] = {
+    "FullyConnected": _dense,
+    "softmax": _softmax,
+    "Concat": _joined_rows,
+}
 _SUBSTITUTIONS: dict[str, Substitution] = {
     "Convolution": _padding_convolution,
     "sum": _pooling,
@@ -111,7 +154,7 @@ _SUBSTITUTIONS: dict[str, Substitution] = {
 
 
 def may_substitute(graph: Graph) -> bool:
-    ops = ("Pad", *(_SUBSTITUTIONS.keys() - {"Convolution"}))
+    ops = ("Pad", *_MEMBERS, *(_SUBSTITUTIONS.keys() - {"Convolution"}))
     return any(node.op in ops for node in graph.nodes) and graph.is_channels_last
 
 
@@ -120,7 +163,12 @@ def substitute(graph: Graph, context: Context) -> Graph:
         return graph
     types = context.types(graph)
 
+    ours = graph.downstream(node for node in graph.nodes if node.operator) & types.anchored
+
     def rebuild(node: Node, inputs: list[Ref]) -> Node | list[Ref] | None:
+        if node.op in _MEMBERS and context.forward_passes and node.inputs[0].node in ours:
+            is_float = all(types[ref].dtype == "float32" for ref in node.inputs)
+            return _MEMBERS[node.op](node, inputs, types) if is_float else None
         substitution = _SUBSTITUTIONS.get(node.op)
         if substitution is _slices and context.forward_passes:
             return None  # a subgraph splits without copying

@@ -38,7 +38,9 @@ _SUMS = 2
 #: Bytes by which loads are prefetched. The processor's own prefetcher stops at the end of a page.
 _AHEAD = 4096
 #: Enough rows that a task's sums are small beside its data.
-_LEAST_TASK_ROWS = 32
+_LEAST_TASK_ROWS = 16
+#: One thread adds up the tasks' sums, so a plane has no more tasks unless they exceed these bytes.
+_MOST_TASKS, _MOST_TASK_BYTES = 32, 1 << 20
 #: The most constants that a launch may be given.
 NUMBERS = 12
 
@@ -226,8 +228,11 @@ class Matrix(NamedTuple):
 
     @property
     def task_rows(self) -> int:
-        fitting = team.TASK_BYTES // (self.channels * self.dtype.itemsize)
-        return max(fitting, _LEAST_TASK_ROWS)
+        """The tasks number a power of two, which a team shares evenly."""
+        nbytes = self.nbytes // self.planes
+        most = min(self.rows // _LEAST_TASK_ROWS, max(_MOST_TASKS, nbytes // _MOST_TASK_BYTES))
+        tasks = max(min(2 * nbytes // team.TASK_BYTES, most), 1)
+        return max(ceil_div(self.rows, 1 << tasks.bit_length() - 1), 1)
 
     @property
     def plane_tasks(self) -> int:

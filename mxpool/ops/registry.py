@@ -7,12 +7,18 @@ from typing import Any
 
 from mxpool.core.operator import Operator
 
-from .convolution.operators import Convolution, Deconvolution, FusedConvolution, FusedDeconvolution
+from .convolution.operators import (
+    Convolution,
+    Deconvolution,
+    FusedConvolution,
+    FusedDeconvolution,
+    FusedDense,
+)
 from .elementwise.operators import Fork, FusedElementwise
 from .movement.borders import Crop, Pad
 from .movement.operators import ConcatChannels, DepthToSpace, MoveChannels, SpaceToDepth
 from .norm.forms import LRN, GroupNorm, ImageNormalize, InstanceNorm, L2Normalization
-from .norm.operators import FusedBatchNorm
+from .norm.operators import FusedBatchNorm, FusedSoftmax
 from .optimizer.operators import UpdateWeights
 from .pooling.operators import AdaptiveAvgPooling2D, MaxUnpool, Pooling
 from .regions.operators import PSROIPooling, ROIAlign, ROIPooling
@@ -23,8 +29,8 @@ _ALL: tuple[Operator[Any], ...] = (
     UpdateWeights(),
     *(Pooling(), AdaptiveAvgPooling2D(), MaxUnpool()),
     *(ROIPooling(), ROIAlign(), PSROIPooling(), BilinearResize2D(), UpSampling()),
-    *(Convolution(), Deconvolution(), FusedConvolution(), FusedDeconvolution()),
-    *(FusedBatchNorm(), FusedElementwise(), Fork()),
+    *(Convolution(), Deconvolution(), FusedConvolution(), FusedDeconvolution(), FusedDense()),
+    *(FusedBatchNorm(), FusedSoftmax(), FusedElementwise(), Fork()),
     *(ConcatChannels(), MoveChannels()),
     *(Pad(), Crop(), DepthToSpace(), SpaceToDepth()),
     *(InstanceNorm(), GroupNorm(), L2Normalization(), LRN(), ImageNormalize()),

@@ -65,7 +65,9 @@ class Direct:
         # oneDNN 3.2's 1x1 kernels copy a strided input to scratch memory. With less than a vector
         # of channels, the weights' gradient on AVX2 then comes out wrong, or hangs.
         copied = params.num_filter if params.transposed else data[-1]
-        self._avoids_1x1 = max(params.stride) > 1 and copied // params.num_group % 16 != 0
+        self._avoids_1x1 = (
+            max(params.stride, default=1) > 1 and copied // params.num_group % 16 != 0
+        )
         self.padding = pad = tuple(params.padding(*each) for each in enumerate(data[1:-1]))
         self._window = (params.stride, tuple(step - 1 for step in params.dilate), pad, pad)
 

@@ -133,3 +133,15 @@ class FusedDeconvolution(FusedConvolution):
     name = "_contrib_FusedDeconvolution"
     doc = "The same as FusedConvolution, for a Deconvolution (mxpool)."
     params = p.FusedDeconvolutionParams
+
+
+class FusedDense(FusedConvolution):
+    name = "_contrib_FusedDense"
+    doc = "The same as FusedConvolution, for a FullyConnected of a matrix (mxpool)."
+    params = p.FusedDenseParams
+    cpu_dtypes = ("float32",)
+
+    def plan(self, params: Any, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+        if dtype not in self.cpu_dtypes:
+            raise OperatorError(f"data has dtype {dtype}, but must be float32")
+        return super().plan(params, shapes, dtype, gpu)

@@ -30,7 +30,7 @@ from mxpool.jit.vector import F32, F64, I8, I16, I64, Value
 
 #: A task's vectors and tiles, where a filter's elements lie closer together than the filters do,
 #: and where they do not.
-_ALONG_ELEMENTS, _ALONG_FILTERS = (2, 32), (16, 4)
+_ALONG_ELEMENTS, _ALONG_FILTERS = (2, 64), (16, 4)
 #: By how many tiles it prefetches in the first case, and by how many vectors in the second.
 _AHEAD = 2
 _TILE_OPERATIONS = 120
@@ -308,7 +308,7 @@ class Packing:
             task, by = _ALONG_ELEMENTS, _AHEAD * lanes()
             ahead = by, ceil_div(by, 1 if channels_last else w.taps) * self.term_bytes
         else:
-            task = _ALONG_FILTERS
+            task = (math.prod(_ALONG_FILTERS), 1) if adjacent else _ALONG_FILTERS
             ahead = _AHEAD * lanes() * filter_step, _AHEAD // self.panel_vectors * self.panel
         args = _Arguments(
             *(self._set_filters, set_vectors, vectors, self.panel_vectors),

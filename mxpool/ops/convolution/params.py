@@ -204,3 +204,29 @@ class FusedConvolutionParams(FusedParams, ConvolutionParams):
 class FusedDeconvolutionParams(FusedParams, DeconvolutionParams):
     def checked(self) -> Any:
         return DeconvolutionParams.checked(FusedParams.checked(self))
+
+
+@dataclass(frozen=True)
+class FusedDenseParams(FusedConvolutionParams):
+    """A convolution with no spatial axes, of a matrix by a (filter, channel) weight."""
+
+    def checked(self) -> Any:
+        if self.num_filter < 1:
+            raise self.refuse("num_filter", "must be at least 1")
+        for name in ("kernel", "stride", "dilate", "pad", "layout", "weight_layout"):
+            if getattr(self, name):
+                raise self.refuse(name, "must not be given")
+        if self.num_group != 1:
+            raise self.refuse("num_group", "must be 1")
+        return FusedParams.checked(self)
+
+    def weight_shape(self, data: Shape) -> Shape:
+        if len(data) != 2:
+            raise OperatorError(f"data has shape {data}, but must have 2 axes")
+        return self.num_filter, data[1]
+
+    def check_channels(self, data: Shape, weight: Shape) -> None:
+        """There is no layout to blame."""
+
+    def output_shape(self, data: Shape) -> Shape:
+        return data[0], self.num_filter

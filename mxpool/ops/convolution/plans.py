@@ -42,7 +42,7 @@ class ConvolutionPlan(Plan):
     def __init__(
         self, params: ConvolutionParams, data: Shape, dtype: DType, last: FormulaPlan | None
     ) -> None:
-        kind = Direct if preference() == "onednn" or params.rank == 3 else Passes
+        kind = Direct if params.rank == 3 or (params.rank and preference() == "onednn") else Passes
         self.method = kind(params, data, dtype)
         self._bias = None if params.no_bias else self.method.weight_dtype
         self.fused = params if isinstance(params, EpilogueParams) else EpilogueParams()

@@ -1,4 +1,4 @@
-"""The parameters of an epilogue, ``activation(batch_norm(x) + residual)``, and its arrays."""
+"""The parameters of an epilogue, ``activation(batch_norm(x) + residual)``, and of a softmax."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mxpool.core.layout import Shape, filled_in
 from mxpool.core.operator import Shapes
-from mxpool.core.parameters import flag, real
+from mxpool.core.parameters import Parameters, count, flag, real
 from mxpool.ops.elementwise.params import ActivationParams
 
 #: The rows of `moments`, the hidden output that holds a normalization's per-channel values.
@@ -34,6 +34,11 @@ class EpilogueParams(ActivationParams):
         if self.eps < 0:
             raise self.refuse("eps", "must not be negative")
         return self
+
+
+@dataclass(frozen=True)
+class SoftmaxParams(Parameters):
+    axis: int = count(-1, "Along which the results sum to 1.")
 
 
 def epilogue_shapes(x: Shape, known: Shapes) -> dict[str, Shape]:

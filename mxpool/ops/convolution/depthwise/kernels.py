@@ -23,7 +23,7 @@ from mxpool.jit.isa import lanes
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.streams import Stream
 from mxpool.jit.team import Kernel
-from mxpool.jit.vector import F32, I32, I64, Operand, Value
+from mxpool.jit.vector import F32, I32, Operand, Value
 
 from ..writer import NUMBERS, Ending, Writer, element_at, loaded
 from .columns import Columns
@@ -215,7 +215,11 @@ def _next_band(
     args, (first, end), arrays = InMemory.of(Arguments, call), rows, arrays_of(call, 4)
     last = entry_of(Row, call, args.rows, end - 1)
     read = image * args.height + last.source + (last.taps - 1) * args.dilation + 1
-    y = (arrays[3], key.ending.dtypes[0], args.pitch0) if key.ending else (arrays[2], key.dtype, args.channels)
+    y = (
+        (arrays[3], key.ending.dtypes[0], args.pitch0)
+        if key.ending
+        else (arrays[2], key.dtype, args.channels)
+    )
     maps = (
         (arrays[0], key.dtype, args.pitch, args.width, read, args.height),
         (*y, args.output_width, image * args.output_height + end, args.output_height),
@@ -244,8 +248,13 @@ def _run(key: KernelKey, call: Value, task: Value) -> None:
         with counting(0, args.block_count) as number:
             block = entry_of(Block, call, args.blocks, number)
             for units in key.columns.sizes:
-                with when(block.units == units), counting(low, high, lanes(), unroll=False) as filter_:
-                    strip = _Strip(key, call, args, image, (first, end), block.first, units, filter_, ahead)
+                with (
+                    when(block.units == units),
+                    counting(low, high, lanes(), unroll=False) as filter_,
+                ):
+                    strip = _Strip(
+                        key, call, args, image, (first, end), block.first, units, filter_, ahead
+                    )
                     _convolve(strip) if key.ending else _correlate(strip, copy)
 
 

@@ -141,7 +141,10 @@ def _run(key: KernelKey, call: Value, number: Value) -> None:
     turns, ahead = (end - first) * ((run.count + (tall - 1)) // tall), []
     x, _, _, y = arrays_of(call, 4)
     x = memory.advanced(x, (zone.tap_rows - 1) * args.source_down)
-    for array, offsets, scale in ((x, sources, 1), (y, results, args.pitch0 * key.ending.dtypes[0].itemsize)):
+    for array, offsets, scale in (
+        (x, sources, 1),
+        (y, results, args.pitch0 * key.ending.dtypes[0].itemsize),
+    ):
         low, high = (offsets[n] * scale for n in (0, v.maximum(run.count - 1, 0)))
         ahead.append(Stream(memory.advanced(array, high), (high - low) * args.streams, turns))
     task = _Task(call, args, run, sources, results, ahead)

@@ -117,7 +117,9 @@ class _Share(NamedTuple):
     packed: Value
 
     def part(self, key: _KernelKey, number: Value | int) -> Offsets:
-        return self.offsets._replace(table=memory.advanced(self.offsets.table, number * (key.chunk + 2)))
+        return self.offsets._replace(
+            table=memory.advanced(self.offsets.table, number * (key.chunk + 2))
+        )
 
 
 def _pack(key: _KernelKey, share: _Share, half: Value, count: Value) -> None:
@@ -167,7 +169,9 @@ class _Product:
         position, fraction = fetched.value >> _FRACTION, fetched.value & 2**_FRACTION - 1
         for share in self.shares:
             start = share.part(self.key, 1 - self.half)[position]
-            memory.prefetch(memory.advanced(share.data, start, fraction * share.length >> _FRACTION), level=2)
+            memory.prefetch(
+                memory.advanced(share.data, start, fraction * share.length >> _FRACTION), level=2
+            )
         fetched.value += pace
 
     def _register_block(

@@ -145,7 +145,10 @@ def _multiply_chunk(frame: Frame, filter_: Value, channel: Value, tiles: Value) 
     step = v.where(flipped, -block(), v.constant(block(), I64))
     with counting(0, SIDE, unroll=False) as i:
         # G's first and last rows take one row of taps each, which is read in place of the others.
-        rows = (v.where(i == 0, 0, v.where(i == SIDE - 1, TAPS - 1, v.constant(n, I64))) for n in range(TAPS))
+        rows = (
+            v.where(i == 0, 0, v.where(i == SIDE - 1, TAPS - 1, v.constant(n, I64)))
+            for n in range(TAPS)
+        )
         middles = [at(packed, TAPS**2 // 2 * block(), (n - 1) * TAPS * step) for n in rows]
         with counting(0, SIDE, unroll=False) as turn:
             j, next_j = (
