@@ -31,7 +31,7 @@ _MOST_TAPS = 128
 _BAND, _BAND_BYTES = 8, 256 << 10
 #: With this many channels for each position, the threads share out the channels, as the dense
 #: layers on either side do their filters.
-_DEEP = 4
+_DEEP = 24
 #: The fewest positions that are worth a copy of the weights' gradient.
 _COPY_POSITIONS = 196
 

@@ -27,6 +27,8 @@ from .arguments import TASK_POSITIONS, Run, heights
 _TASK_BYTES = 128 << 10
 #: The fewest register blocks of a task. Between them they prefetch the next block's weights.
 _LEAST_BLOCKS = 4
+#: How many times as large as the feature maps the weights must be, to share out the filters.
+_DEEP = 4
 
 
 class Cut(NamedTuple):
@@ -45,7 +47,7 @@ def cut(axes: Sequence[AxisZones], result: Shape, blocks: int, weights: int, tra
     microseconds = products / team.VECTOR_OPS_PER_US + traffic / team.BYTES_PER_US
     threads = min(thread_count(), team.threads_for(microseconds))
     wanted = team.tasks_for(microseconds) if threads > 1 else 1
-    by_filter = weights > traffic and blocks >= threads
+    by_filter = weights > _DEEP * traffic and blocks >= threads
     if by_filter:
         most = ceil_div(positions, ceil_div(wanted, blocks))
     else:

@@ -7,6 +7,7 @@ computed directly instead.
 
     method           which convolutions it takes, and their tasks
     forward          the kernel of the output and of the data's gradient
+    products         its matrix products, which transform the weights
     weight_gradient  the kernel of the weights' gradient
     tiles, algebra   what both share: arguments, addressing, transforms and the matrix product
     accuracy         finds the spoilt results, for `direct_outputs` and `direct_taps` to compute

@@ -13,27 +13,27 @@ from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.control import Variable, counting, either
 from mxpool.jit.isa import lanes, target
-from mxpool.jit.vector import F32, Operand, Value
+from mxpool.jit.vector import F32, Integer, Operand, Value
 
 TAPS, OUTPUTS = 3, 4
 SIDE = OUTPUTS + TAPS - 1
 MATRICES = SIDE * SIDE
 #: Where the polynomials are evaluated, besides infinity. These round less than 0, ±1 and ±2 do.
-_POINTS = (0, 0.625, -0.625, 1.5, -1.5)
+POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 
 Grid = Sequence[Sequence[Value]]
 Term = TypeVar("Term")
 
 
 def _evaluation(terms: int) -> np.ndarray:
-    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+    return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-_OTHERS = [[other for other in _POINTS if other != point] for point in _POINTS]
-_WEIGHTS = [np.polyval(np.poly(rest), point) for point, rest in zip(_POINTS, _OTHERS, strict=True)]
+_OTHERS = [[other for other in POINTS if other != point] for point in POINTS]
+_WEIGHTS = [np.polyval(np.poly(rest), point) for point, rest in zip(POINTS, _OTHERS, strict=True)]
 A = _evaluation(OUTPUTS).T / np.array([*_WEIGHTS, 1])
 G = _evaluation(TAPS)
-B = np.array([*([0, *np.poly(rest)] for rest in _OTHERS), np.poly(_POINTS)])[:, ::-1]
+B = np.array([*([0, *np.poly(rest)] for rest in _OTHERS), np.poly(POINTS)])[:, ::-1]
 
 
 def block() -> int:
@@ -116,16 +116,21 @@ def multiply(
             factor = memory.load(left(row, term))
             for column, total in enumerate(totals[row * width : (row + 1) * width]):
                 total.value = v.math("fmuladd", line[column], factor, total.value)
-    product = v.joined([total.value for total in totals])
-    places = v.joined([at(start, each) for start in map(result, range(rows)) for each in columns])
+    places = [at(start, each) for start in map(result, range(rows)) for each in columns]
+    accumulate(places, totals, fresh)
+
+
+def accumulate(places: Sequence[Value], totals: Sequence[Variable], fresh: Value | None) -> None:
+    """Adds vectors to memory, or if `fresh` stores them."""
+    where, product = v.joined(places), v.joined([total.value for total in totals])
 
     def add() -> None:
-        memory.store(places, product + memory.load(places, lanes()))
+        memory.store(where, product + memory.load(where, lanes()))
 
     if fresh is None:
         add()
     else:
-        either(fresh, lambda: memory.store(places, product), add)
+        either(fresh, lambda: memory.store(where, product), add)
 
 
 def in_register_blocks(
@@ -142,9 +147,9 @@ def in_register_blocks(
             row.value = start + height
 
 
-def covered(rows: int, sizes: Sequence[int]) -> int:
+def covered(rows: Integer, sizes: Sequence[int]) -> Integer:
     """By `in_register_blocks`, with what overhangs."""
-    done = 0
+    done, most = rows * 0, max if isinstance(rows, int) else v.maximum
     for height, lower in itertools.pairwise([*sizes, 0]):
-        done += v.round_up(max(rows - lower - done, 0), height)
+        done += v.round_up(most(rows - lower - done, 0), height)
     return done

@@ -25,23 +25,23 @@ from ..layer import Layer, Method
 from ..packing import Packing
 from ..params import WINOGRAD_GROUPS
 from ..tail import Map, Tail
-from . import direct_outputs, direct_taps, forward, weight_gradient
+from . import direct_outputs, direct_taps, forward, products, weight_gradient
 from .algebra import MATRICES, OUTPUTS, TAPS, block
 from .tiles import CHUNK, SPACING, Arguments
 
-#: The vector operations that transform one vector of weights, and one of a tile's data.
-_WEIGHT_COST, _DATA_COST = 160, 300
+#: The vector operations that transform one vector of a tile's data.
+_DATA_COST = 300
 #: The most tiles in a forward task, and the most channels or filters in a task of weights.
 _TASK_TILES, _TASK_SIDE = 96, 128
 #: These kernels are further from the peak than the direct ones, so they must save this much.
 _MARGIN = 0.9
 
 
-def _scratch(input_chunk: int, channels: int, products: int, weights: int, words: int) -> Shape:
+def _scratch(input_chunk: int, channels: int, sums: int, weights: int, words: int) -> Shape:
     """The `Arguments` from `input_chunk` to `thread_floats`, given the size of each area."""
     sizes = (
         ceil_div(channels, CHUNK) * input_chunk,
-        products,
+        sums,
         weights,
         round_up(2 * words, SPACING),
     )
@@ -68,10 +68,10 @@ class TiledConvolution(NamedTuple):
         """Roughly, in vector operations."""
         channels, filters = self.source[-1], round_up(self.result[-1], block())
         tasks, rest = divmod(self.tiles, task_tiles)
-        products = MATRICES * (tasks * forward.slots(task_tiles) + bool(rest) * forward.slots(rest))
-        weights = _WEIGHT_COST * ceil_div(self.tiles, task_tiles)
+        slots = tasks * products.slots(task_tiles) + products.slots(rest)
+        weights = tasks * products.weight_cost(task_tiles) + products.weight_cost(rest)
         data = _DATA_COST * self.tiles * (channels + filters)
-        return ((products + weights) * channels * filters + data) / lanes()
+        return ((MATRICES * slots + weights) * channels * filters + data) / lanes()
 
     @property
     def has_whole_vectors(self) -> bool:
@@ -111,13 +111,13 @@ class TiledConvolution(NamedTuple):
         `pitches` are those of x, the residual and y.
         """
         tiles, filters = self._cut(thread_count())
-        task, slots = (tiles, self.source[-1], filters), forward.slots(tiles)
+        task, slots = (tiles, self.source[-1], filters), products.slots(tiles)
         areas = (
-            slots * forward.products().slot,
-            forward.weight_floats(),
+            slots * products.products().slot,
+            products.weight_floats(),
             direct_outputs.worklist_words(tiles),
         )
-        scratch = _scratch(slots * forward.INPUTS.slot, self.source[-1], *areas)
+        scratch = _scratch(slots * products.INPUTS.slot, self.source[-1], *areas)
         kernel = native(forward.convolver, lanes(), block())
         self._run(routine, kernel, task, scratch, arrays, pitches, flipped, activation)
 
