@@ -130,9 +130,9 @@ PATCHES = (
         _SECOND_TEAM,
     ),
     _wrap(
-        "mxnet.ndarray.NDArray.__setitem__",
-        numpy_input.set_item,
-        "it takes longer to read the index of `[:] =` than to copy an image",
+        "mxnet.ndarray.utils._array",
+        numpy_input.array,
+        "`mx.nd.array` takes several times as long as copying an image does",
     ),
     Patch(
         "mxnet.base.error_types",

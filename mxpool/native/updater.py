@@ -14,7 +14,7 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.base import NDArrayHandle, c_handle_array
+from mxnet.base import c_handle_array
 from mxnet.optimizer import optimizer as stock
 
 from mxpool.ops.optimizer.operators import UpdateWeights
@@ -22,6 +22,7 @@ from mxpool.ops.optimizer.params import STATES, Settings
 
 from . import loader
 from .invoke import handle_of
+from .numpy_input import copied
 
 #: Over gradients, weights and states. Fewer take stock 0.1 ms, which is not worth loading Numba.
 _LEAST_ELEMENTS = 2**17
@@ -33,7 +34,6 @@ _METHODS = ("update", "update_multi_precision", "_update_impl")
 def _bridge() -> ctypes.CDLL:
     bridge = loader.bridge()
     bridge.mxpool_count_floats.restype = ctypes.c_size_t
-    bridge.mxpool_new_matrix.restype = NDArrayHandle
     bridge.mxpool_parse_float.restype = ctypes.c_float
     return bridge
 
@@ -84,9 +84,7 @@ def _settings(optimizer: Any, indices: Sequence[Any], group: int) -> np.ndarray:
 
 def _invoke(rule: str, settings: np.ndarray, arrays: Sequence[Any]) -> None:
     """Without MXNet's generated function, which checks each array and refuses those of `mx.np`."""
-    values = settings.ctypes.data_as(ctypes.c_void_p)
-    table = _bridge().mxpool_new_matrix(values, *settings.shape, arrays[0].handle)
-    inputs = [mx.nd.NDArray(NDArrayHandle(table)), *arrays]
+    inputs = [copied(settings, arrays[0].context.device_id), *arrays]
     operator = handle_of(UpdateWeights.name)
     keys, given = ("rule", "num_weights"), (rule, len(settings))
     mx._ctypes.ndarray._imperative_invoke(operator.value, inputs, keys, given, None, False, False)

@@ -1,8 +1,6 @@
 // What native/updater.py would need a call per array for, or has no call for.
 #include <dmlc/strtonum.h>
 
-#include <cstring>
-
 #include "../abi/abi.h"
 
 namespace mxpool {
@@ -23,15 +21,6 @@ MXPOOL_EXPORT size_t mxpool_count_floats(const NDArray* const* arrays, int count
     total += array.shape().Size();
   }
   return total;
-}
-
-// A new matrix on the device of `beside`. MXNet's own copy would wait for its busy engine thread.
-MXPOOL_EXPORT NDArray* mxpool_new_matrix(const float* values, int rows, int columns,
-                                         const NDArray* beside) {
-  const auto context = mxnet::Context::CPU(beside->ctx().dev_id);
-  auto* matrix = new NDArray({rows, columns}, context, false, mshadow::kFloat32);
-  std::memcpy(matrix->data().dptr_, values, sizeof(float) * rows * columns);
-  return matrix;
 }
 
 // As an operator reads a float parameter, which is not always to the nearest float.
