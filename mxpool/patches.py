@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import mxnet as mx
 
 from .core.operator import Operator
-from .gluon import hand_written
+from .gluon import calls, hand_written
 from .graph import cached_op, executors, onnx_export, onnx_maps, plotting, quantization
 from .native import loader, numpy_input, planner, registration, updater, workarounds
 from .ops.registry import OPERATORS
@@ -146,6 +146,11 @@ PATCHES = (
     ),
     # Channels-last graphs
     _wrap("mxnet.ndarray.CachedOp", lambda _: cached_op.CachedOp, _FITTED),
+    _wrap(
+        "mxnet.gluon.HybridBlock._call_cached_op",
+        calls.call_cached_op,
+        "it takes a tenth of a small network's time to collect the parameters",
+    ),
     _wrap("mxnet.symbol.Symbol.bind", executors.bind, _FITTED),
     _wrap("mxnet.symbol.Symbol.simple_bind", executors.simple_bind, _FITTED),
     _wrap(

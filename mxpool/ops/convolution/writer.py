@@ -78,7 +78,9 @@ class Writer:
         return memory.advanced(self._starts[number], position * pitch, column)
 
     def prefetch(self, position: Value, column: Operand) -> None:
-        memory.prefetch(self._place(0, position, column), writing=True)
+        for number, is_shared in enumerate(self._key.per_filter):
+            if not is_shared:
+                memory.prefetch(self._place(number, position, column), writing=number == 0)
 
     def write(self, position: Value, column: int, count: Value | None, total: Value) -> None:
         key, others = self._key, list(enumerate(self._key.dtypes))[1:]

@@ -61,7 +61,7 @@ class _RegisterBlock:
         return Writer(self.key.ending, self.task.call, self.task.args, self.block.filter)
 
     def compute(self) -> None:
-        """First it asks for y's cache lines, so as to have them by the time it writes."""
+        """First it asks for the tail's cache lines, so as to have them by the time it writes."""
         for stream in self.task.ahead:
             stream.turn()
         writer = self._writer()
