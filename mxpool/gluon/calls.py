@@ -50,6 +50,8 @@ def call_cached_op(stock: Callable[..., Any]) -> Callable[..., Any]:
         for place, number in inputs.arguments:
             arrays.insert(place, args[number])
         outputs = op(*arrays)
-        return _regroup([outputs] if isinstance(outputs, mx.nd.NDArray) else outputs, self._out_format)
+        return _regroup(
+            [outputs] if isinstance(outputs, mx.nd.NDArray) else outputs, self._out_format
+        )
 
     return call

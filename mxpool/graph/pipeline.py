@@ -11,7 +11,16 @@ from typing import NamedTuple
 
 import mxnet as mx
 
-from . import acceleration, fusion, lowering, mismatches, partition, precision, substitutions
+from . import (
+    acceleration,
+    fusion,
+    lowering,
+    mismatches,
+    partition,
+    precision,
+    shrinking,
+    substitutions,
+)
 from .context import Context
 from .errors import cause_of
 from .ir import Graph, Node, Ref
@@ -40,7 +49,9 @@ PASSES = (
     GraphPass(precision.replace_amp_casts, fusion.may_fuse),
     GraphPass(lowering.fall_back, lowering.may_fall_back),
     GraphPass(lowering.unfold_batch_norms, lowering.folds_batch),
+    GraphPass(shrinking.average_first, fusion.may_fuse),
     GraphPass(fusion.fuse, fusion.may_fuse),
+    GraphPass(shrinking.stride_early, fusion.may_fuse),
     GraphPass(precision.lower_precision, fusion.may_fuse),
     GraphPass(fusion.inline_formulas, fusion.may_fuse),
     GraphPass(partition.partition, fusion.may_fuse),
