@@ -1,6 +1,7 @@
 """Kernels over channels-last data, seen as a matrix with a row per position::
 
-    for each row of the task, for each vector of channels:  formula(cell, *arrays)
+    for each few rows of the task, for each vector of channels, for each row:
+        formula(cell, *arrays)
 
 Such a kernel is written as its formula for one `Cell`. The sweep around it owns the loops, the last
 partial vector and the threads. Tasks depend only on the shape, so sums come out the same at any
@@ -12,7 +13,9 @@ some channels of a wider one, is `Strided`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,6 +40,8 @@ from .vector import F32, F64, I8, I64, Operand, Value
 _SUMS = 2
 #: Bytes by which loads are prefetched. The processor's own prefetcher stops at the end of a page.
 _AHEAD = 4096
+#: The fewest and the most rows whose sums are kept in registers.
+_SUMMED_ROWS = 4, 16
 #: Enough rows that a task's sums are small beside its data.
 _LEAST_TASK_ROWS = 16
 #: One thread adds up the tasks' sums, so a plane has no more tasks unless they exceed these bytes.
@@ -49,6 +54,8 @@ class _Arguments(NamedTuple):
     rows: Any
     channels: Any
     task_rows: Any
+    block_rows: Any
+    ahead: Any  # in bytes
     # For each plane: this sweep's tasks, and those of the sweep whose sums it reads.
     plane_tasks: Any
     summed_tasks: Any
@@ -75,6 +82,11 @@ class Cell:
     column: Value
     #: The channels that are left, where they are fewer than a vector.
     count: Value | None
+    #: From it to the cell that as many turns would have reached in the order of memory.
+    skew: Operand
+    #: Two sums of each type over a block of rows, and those that a formula has added to.
+    partial: dict[tuple[int, ir.Type], Variable]
+    used: set[tuple[int, ir.Type]]
 
     def numbers(self, count: int, element: ir.Type = F32) -> list[Value]:
         """The constants that the launch was given."""
@@ -84,16 +96,20 @@ class Cell:
         """`dtype` is the array's, if it is not the matrix's."""
         dtype = dtype or self.dtype
         place = self._in_array(array, dtype, self.column)
-        memory.prefetch(memory.address(place, I8, _AHEAD))
+        memory.prefetch(
+            memory.address(memory.advanced(place, self.skew), I8, self.frame.args.ahead)
+        )
         return _decoded(memory.load_lanes(place, lanes(), self.count), dtype)
 
     def load_one(self, array: Value, dtype: DType) -> Value:
         """In every lane, from an array that has one value for each row."""
         return _decoded(memory.load(self._in_array(array, dtype, 0)).splat(lanes()), dtype)
 
-    def store(self, array: Value, value: Value, dtype: DType | None = None) -> None:
+    def store(
+        self, array: Value, value: Value, dtype: DType | None = None, subnormals: bool = False
+    ) -> None:
         dtype = dtype or self.dtype
-        self._store(self._in_array(array, dtype, self.column), value, dtype.name)
+        self._store(self._in_array(array, dtype, self.column), value, dtype.name, subnormals)
 
     def get(self, table: Value, row: Operand = 0) -> Value:
         """From a float32 table with a column per channel."""
@@ -114,10 +130,10 @@ class Cell:
         )
 
     def add_to(self, sums: Value, *terms: Value) -> None:
-        """Add each term to one of the task's float64 sums."""
+        """Add each term to one of the task's float64 sums: first in its own type, for a few rows."""
         for index, term in enumerate(terms):
-            place = _sum_at(self.frame, sums, self.frame.task, index, self.column)
-            memory.store(place, memory.load(place, lanes()) + term.to(F64))
+            self.partial[index, term.element].value += term
+            self.used.add((index, term.element))
 
     def totals(self, sums: Value, count: int = _SUMS) -> list[Value]:
         """The sums of an earlier sweep, over all its tasks in this plane."""
@@ -138,8 +154,9 @@ class Cell:
     def _in_table(self, table: Value, row: Operand) -> Value:
         return memory.address(table, F32, self.frame.args.channels * row, self.column)
 
-    def _store(self, place: Value, value: Value, dtype: str) -> None:
-        memory.store_lanes(place, memory.encode(value.splat(lanes()), dtype), self.count)
+    def _store(self, place: Value, value: Value, dtype: str, subnormals: bool = False) -> None:
+        exact = subnormals or value.element != F32
+        memory.store_lanes(place, memory.encode(value.splat(lanes()), dtype, exact), self.count)
 
 
 def _decoded(stored: Value, dtype: DType) -> Value:
@@ -172,6 +189,10 @@ class _KernelKey(Static):
             return tuple(self.formula.arrays)  # type: ignore[attr-defined]
         return tuple(code.co_varnames[1 : code.co_argcount])
 
+    @property
+    def sums(self) -> bool:
+        return self.arrays[-1] == "sums"
+
 
 @staged
 def _open(key: _KernelKey, call: Value, task: Value) -> _Frame:
@@ -182,29 +203,43 @@ def _open(key: _KernelKey, call: Value, task: Value) -> _Frame:
         for line in (strides, memory.address(strides, I64, (plane + 1) * ARRAYS))
     )
     frame = _Frame(args, arrays[:count], task, plane, pitches, starts)
-    if key.arrays[-1] == "sums":
+    if key.sums:
         start, end = (_sum_at(frame, frame.arrays[-1], each, 0, 0) for each in (task, task + 1))
         memory.clear(start, end.cast("ptrtoint", I64) - start.cast("ptrtoint", I64))
     return frame
 
 
 @staged
-def _sweep_row(key: _KernelKey, frame: _Frame, row: Value) -> None:
-    channels = frame.args.channels
-    with counting(0, channels // lanes()) as vector:
-        column = vector * lanes()
-        key.formula(Cell(key.dtype, frame, row, column, None), *frame.arrays)
-    left = channels % lanes()
+def _sweep_rows(key: _KernelKey, frame: _Frame, first: Value, end: Value) -> None:
+    def column_of(column: Value, count: Value | None) -> None:
+        kinds = itertools.product(range(_SUMS), (F32, F64))
+        partial, used = {kind: Variable(v.constant(0, kind[1], lanes())) for kind in kinds}, set()
+        with counting(first, end, unroll=False) if key.sums else nullcontext(first) as row:
+            skew = column * (end - first - 1) + (row - first) * (lanes() - frame.args.channels)
+            key.formula(
+                Cell(key.dtype, frame, row, column, count, skew if key.sums else 0, partial, used),
+                *frame.arrays,
+            )
+        for kind in (each for each in partial if each in used):
+            place = _sum_at(frame, frame.arrays[-1], frame.task, kind[0], column)
+            memory.store(place, memory.load(place, lanes()) + partial[kind].value.to(F64))
+
+    left = frame.args.channels % lanes()
+    with counting(0, whole := frame.args.channels - left, lanes(), unroll=False) as column:
+        column_of(column, None)
     with when(left > 0):
-        key.formula(Cell(key.dtype, frame, row, channels - left, left), *frame.arrays)
+        column_of(whole, left)
 
 
 def sweep(key: _KernelKey) -> Kernel:
     def kernel(call: Any, task: int) -> None:
         frame = _open(key, call, task)
-        first = (task - frame.plane * frame.args.plane_tasks) * frame.args.task_rows
-        for row in range(first, min(first + frame.args.task_rows, frame.args.rows)):
-            _sweep_row(key, frame, row)
+        args = frame.args
+        first = (task - frame.plane * args.plane_tasks) * args.task_rows
+        end = min(first + args.task_rows, args.rows)
+        while first < end:
+            _sweep_rows(key, frame, first, min(first + args.block_rows, end))
+            first += args.block_rows
 
     return kernel
 
@@ -284,5 +319,10 @@ class Matrix(NamedTuple):
             if given:
                 table[0, number], table[1:, number] = given
         kernel, tasks = native(sweep, key), ceil_div(rows, self.task_rows)
-        args = _Arguments(rows, self.channels, self.task_rows, tasks, self.plane_tasks, 0, numbers)
+        (fewest, most), row_bytes = _SUMMED_ROWS, self.channels * self.dtype.itemsize
+        block = min(max(_AHEAD // row_bytes, fewest), most) if key.sums else 1
+        ahead = max(_AHEAD, block * row_bytes * key.sums)
+        args = _Arguments(
+            rows, self.channels, self.task_rows, block, ahead, tasks, self.plane_tasks, 0, numbers
+        )
         return team.launch(kernel, self.planes * tasks, microseconds, args, strides=table)

@@ -20,7 +20,7 @@ def _store_total(cell: Cell, summed: Value, total: Value) -> None:
 
 
 def _accumulate(cell: Cell, term: Value, total: Value) -> None:
-    cell.store(total, cell.load(total) + cell.load(term))
+    cell.store(total, cell.load(total) + cell.load(term), subnormals=True)
 
 
 def _clear(cell: Cell, array: Value) -> None:
