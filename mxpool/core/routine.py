@@ -144,7 +144,7 @@ class Routine:
         self._arrays |= {name: Array(Space.OUTPUT, index) for index, name in enumerate(outputs)}
         self._condition = When.ALWAYS, 0
         self.steps: list[Step] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = self._allocated = 0
         #: Each with its number.
         self.caches: dict[Cache, int] = {}
         #: For each array that is some channels of a wider one: the channels of that.
@@ -157,9 +157,16 @@ class Routine:
         return self._arrays.get(name, NOTHING)
 
     def allocate(self, nbytes: int) -> Array:
-        start = self.scratch_bytes
-        self.scratch_bytes += whole_lines(nbytes)
+        start, self._allocated = self._allocated, self._allocated + whole_lines(nbytes)
+        self.scratch_bytes = max(self.scratch_bytes, self._allocated)
         return Array(Space.SCRATCH, offset=start)
+
+    @contextmanager
+    def reusing_scratch(self) -> Iterator[None]:
+        """What is allocated inside is for the steps inside alone."""
+        before = self._allocated
+        yield
+        self._allocated = before
 
     def run(self, launch: Launch, *arrays: Array, lazy: Lazy | None = None) -> None:
         assert len(arrays) <= ARRAYS

@@ -41,7 +41,7 @@ def call_cached_op(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(self, *args)
         inputs = vars(op).get("_inputs")
         if inputs is None or inputs.listed is not self._cached_op_args:
-            inputs = op._inputs = _Inputs.of(self._cached_op_args)  # type: ignore[attr-defined]
+            inputs = op._inputs = _Inputs.of(self._cached_op_args)
         copies = list(map(_copies, inputs.parameters))
         is_ready = inputs.are_dense and all(copies) and sum(map(len, copies)) == len(copies)
         if self._callback or not is_ready:

@@ -19,7 +19,7 @@ from mxpool.ops.convolution.operators import (
     FusedDeconvolution,
     FusedDense,
 )
-from mxpool.ops.movement.operators import ConcatChannels, MoveChannels
+from mxpool.ops.movement.operators import MOST_PARTS, ConcatChannels, MoveChannels, SplitChannels
 from mxpool.ops.norm.operators import FusedBatchNorm
 
 from .context import TensorType
@@ -72,6 +72,16 @@ def _is_leaky(c: Candidate) -> bool:
 
 def _joins_channels(c: Candidate) -> bool:
     return c.is_last_axis("dim") and c.output.dtype in FusedConvolution.cpu_dtypes
+
+
+def _splits_channels(c: Candidate) -> bool:
+    is_plain = 1 < c.number("num_outputs") <= MOST_PARTS and not c.node.flag("squeeze_axis")
+    return (
+        c.anchored
+        and is_plain
+        and c.is_last_axis("axis")
+        and c.output.dtype in FusedConvolution.cpu_dtypes
+    )
 
 
 def _is_plain_transpose(c: Candidate) -> bool:
@@ -136,6 +146,13 @@ PATTERNS = (
     _activation("LeakyReLU", _is_leaky, ("slope",), act_type="leaky"),
     Pattern(
         "concat", ("Concat",), _joins_channels, starts=ConcatChannels.name, keeps=("num_args",)
+    ),
+    Pattern(
+        "split",
+        ("SliceChannel",),
+        _splits_channels,
+        starts=SplitChannels.name,
+        keeps=("num_outputs",),
     ),
     Pattern("move", ("transpose",), _is_plain_transpose, starts=MoveChannels.name, keeps=("axes",)),
 )

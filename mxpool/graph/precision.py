@@ -95,9 +95,10 @@ def _feature_maps(node: Node, types: Types, views: bool) -> list[int]:
     if _is_convolution(node):
         return [slot for slot in slots if signature.inputs[slot] not in ("weight", "bias")]
     maps = all(types[node.inputs[slot]].rank == result.rank for slot in slots)
-    return (
-        slots if len(signature.outputs) == 1 and (maps or node.op == FusedElementwise.name) else []
-    )
+    is_alike = signature.dtypes.keys().isdisjoint(signature.outputs[1:])
+    # MXNet has no zeros in bfloat16 for the gradient of an output that nobody reads.
+    has_outputs = len(signature.outputs) == 1 or (views and is_alike)
+    return slots if has_outputs and (maps or node.op == FusedElementwise.name) else []
 
 
 def _takers(

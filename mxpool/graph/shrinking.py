@@ -16,6 +16,7 @@ from mxpool.core.parameters import visible
 from mxpool.core.routine import Pass
 from mxpool.ops.convolution.operators import Convolution, FusedConvolution
 from mxpool.ops.pooling.operators import Pooling
+from mxpool.ops.pooling.params import PoolingParams
 
 from .context import Context
 from .ir import Graph, Node, Ref, apply
@@ -41,7 +42,7 @@ def _shrinks_by_average(node: Node) -> bool:
     """Its windows lie wholly inside the data, so the average of a bias is that bias."""
     if node.op != Pooling.name or not node.is_channels_last():
         return False
-    p = Pooling.params.parse(visible(node.attrs))
+    p = PoolingParams.parse(visible(node.attrs))
     is_plain = (p.pool_type, p.pooling_convention, p.divisor) == ("avg", "valid", None)
     return is_plain and not any(p.pad + p.pad_end) and max(p.stride, default=2) > 1
 

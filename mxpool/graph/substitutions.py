@@ -17,8 +17,6 @@ from .ir import Graph, Node, Ref, apply
 
 #: Stock's slow kernels do for an array with fewer elements, which spares compiling another.
 _LEAST_SIZE = 2**13
-#: The gradient of each part of a split is as large as the whole.
-_MOST_PARTS = 4
 #: A larger layer would gain too little for the memory of its packed weights.
 _MOST_DENSE_WEIGHTS = 2**22
 
@@ -60,23 +58,6 @@ def _pooling(node: Node, inputs: list[Ref], types: Types) -> list[Ref] | None:
         result.node.name += f"_with_axis{axis}"
         result = _merged_with_next(node.name, result, axis)
     return [result]
-
-
-def _slices(node: Node, inputs: list[Ref], types: Types) -> list[Ref] | None:
-    """For a split of the last axis, which stock does element by element."""
-    data, parts = types[node.inputs[0]], node.get("num_outputs", parsing.integer, 0)
-    last = data.rank - 1
-    if node.get("axis", parsing.integer, 1) not in (-1, last) or node.flag("squeeze_axis"):
-        return None
-    is_output = any(head.node is node for head in types.graph.heads)  # whose names must stay
-    if is_output or parts > _MOST_PARTS or data.size < _LEAST_SIZE:
-        return None
-    whole = apply("Reshape", f"{node.name}_parts", *inputs, shape=(*[0] * last, -4, parts, -1))
-    cuts = (
-        apply("slice_axis", f"{node.name}_cut{n}", whole, axis=last, begin=n, end=n + 1)
-        for n in range(parts)
-    )
-    return [_merged_with_next(f"{node.name}_part{n}", cut, last) for n, cut in enumerate(cuts)]
 
 
 def _is_large_map(node: Node, types: Types) -> bool:
@@ -147,7 +128,6 @@ _SUBSTITUTIONS: dict[str, Substitution] = {
     "Convolution": _padding_convolution,
     "sum": _pooling,
     "mean": _pooling,
-    "SliceChannel": _slices,
     "repeat": _upsampling,
     "slice_like": _crop,
 }
@@ -170,8 +150,6 @@ def substitute(graph: Graph, context: Context) -> Graph:
             is_float = all(types[ref].dtype == "float32" for ref in node.inputs)
             return _MEMBERS[node.op](node, inputs, types) if is_float else None
         substitution = _SUBSTITUTIONS.get(node.op)
-        if substitution is _slices and context.forward_passes:
-            return None  # a subgraph splits without copying
         return substitution(node, inputs, types) if substitution else None
 
     return graph.rebuilt(rebuild)

@@ -135,7 +135,7 @@ def _interleaved(lines: list[Value], unit: int) -> list[Value]:
         if unit == 1:
             half = count // 2
             low = [n // count * count + n % count // 2 + n % 2 * side for n in range(side)]
-            pairs = zip(lines[:half], lines[half:], strict=True)
+            pairs = list(zip(lines[:half], lines[half:], strict=True))
             lines = [a.shuffle([n + k for n in low], b) for a, b in pairs for k in (0, half)]
         else:
             even = [n // unit * 2 * unit + n % unit for n in range(side)]

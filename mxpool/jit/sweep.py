@@ -130,7 +130,7 @@ class Cell:
         )
 
     def add_to(self, sums: Value, *terms: Value) -> None:
-        """Add each term to one of the task's float64 sums: first in its own type, for a few rows."""
+        """Add each term to one of the task's float64 sums, after a few rows in its own type."""
         for index, term in enumerate(terms):
             self.partial[index, term.element].value += term
             self.used.add((index, term.element))
@@ -213,7 +213,8 @@ def _open(key: _KernelKey, call: Value, task: Value) -> _Frame:
 def _sweep_rows(key: _KernelKey, frame: _Frame, first: Value, end: Value) -> None:
     def column_of(column: Value, count: Value | None) -> None:
         kinds = itertools.product(range(_SUMS), (F32, F64))
-        partial, used = {kind: Variable(v.constant(0, kind[1], lanes())) for kind in kinds}, set()
+        partial = {kind: Variable(v.constant(0, kind[1], lanes())) for kind in kinds}
+        used: set[tuple[int, ir.Type]] = set()
         with counting(first, end, unroll=False) if key.sums else nullcontext(first) as row:
             skew = column * (end - first - 1) + (row - first) * (lanes() - frame.args.channels)
             key.formula(

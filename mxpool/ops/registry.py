@@ -16,7 +16,13 @@ from .convolution.operators import (
 )
 from .elementwise.operators import Fork, FusedElementwise
 from .movement.borders import Crop, Pad
-from .movement.operators import ConcatChannels, DepthToSpace, MoveChannels, SpaceToDepth
+from .movement.operators import (
+    ConcatChannels,
+    DepthToSpace,
+    MoveChannels,
+    SpaceToDepth,
+    SplitChannels,
+)
 from .norm.forms import LRN, GroupNorm, ImageNormalize, InstanceNorm, L2Normalization
 from .norm.operators import FusedBatchNorm, FusedSoftmax
 from .optimizer.operators import UpdateWeights
@@ -31,7 +37,7 @@ _ALL: tuple[Operator[Any], ...] = (
     *(ROIPooling(), ROIAlign(), PSROIPooling(), BilinearResize2D(), UpSampling()),
     *(Convolution(), Deconvolution(), FusedConvolution(), FusedDeconvolution(), FusedDense()),
     *(FusedBatchNorm(), FusedSoftmax(), FusedElementwise(), Fork()),
-    *(ConcatChannels(), MoveChannels()),
+    *(ConcatChannels(), SplitChannels(), MoveChannels()),
     *(Pad(), Crop(), DepthToSpace(), SpaceToDepth()),
     *(InstanceNorm(), GroupNorm(), L2Normalization(), LRN(), ImageNormalize()),
 )

@@ -25,7 +25,7 @@ class Convolution(Operator[p.ConvolutionParams]):
         "bias": "One per filter, unless no_bias.",
     }
     only_where: tuple[str, ...] = ("layout", *(str(Layout(rank, True)) for rank in (1, 2, 3)))
-    cpu_dtypes = FLOAT_DTYPES
+    cpu_dtypes: tuple[str, ...] = FLOAT_DTYPES
     fallback_layouts = {"data": "layout", "weight": "weight_layout"}
 
     def signature(self, params: p.ConvolutionParams) -> Signature:

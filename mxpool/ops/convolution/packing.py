@@ -54,7 +54,7 @@ class Weights(NamedTuple):
         """From those of the axes: groups if there are several, filters, channels and each tap's."""
         ends = len(lengths) - rank
         sizes, strides = (1, *lengths[:ends])[-3:], (0, *steps[:ends])[-3:]
-        return cls(dtype, *sizes, math.prod(lengths[ends:]), *strides, steps[-1])  # type: ignore[call-arg, arg-type]
+        return cls(dtype, *sizes, math.prod(lengths[ends:]), *strides, steps[-1])  # type: ignore[call-arg]
 
     @property
     def swapped(self) -> Weights:

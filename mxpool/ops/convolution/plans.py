@@ -130,7 +130,7 @@ class ConvolutionPlan(Plan):
         if routine["d_bias"] != NOTHING and routine["moments"] == NOTHING:
             with routine.only_for(routine["d_bias"]):
                 sum_rows(routine, self.matrix, dy, routine["d_bias"], self._bias)
-        with routine.only_for(routine["d_weight"]):
+        with routine.only_for(routine["d_weight"]), routine.reusing_scratch():
             self.method.weight_gradient(routine, dy, routine["data"], routine["d_weight"])
         with routine.only_for(routine["d_data"]):
             self.method.data_gradient(routine, dy, routine["weight"], routine["d_data"])

@@ -1,4 +1,4 @@
-"""`contrib.ConcatChannels`, `contrib.MoveChannels`, and channels-last blocks of pixels."""
+"""The operators in `contrib` that join, split and move channels, and blocks of pixels."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from mxpool.core.errors import OperatorError
 from mxpool.core.layout import UNKNOWN, Shape, filled_in
 from mxpool.core.operator import Operator, Plan, Shapes, Signature
 from mxpool.core.parameters import Parameters, count, one_of, sizes
+
+MOST_PARTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,47 @@ class ConcatChannels(Operator[ConcatParams]):
         from .plans import ConcatPlan
 
         return ConcatPlan({name: shapes[name] for name in params.names}, itemsize_of(dtype))
+
+
+@dataclass(frozen=True)
+class SplitParams(Parameters):
+    num_outputs: int = count(0, "How many parts there are.")
+
+    def checked(self) -> SplitParams:
+        if not 1 <= self.num_outputs <= MOST_PARTS:
+            raise self.refuse("num_outputs", f"must be from 1 to {MOST_PARTS}")
+        return self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(f"output{number}" for number in range(self.num_outputs))
+
+
+class SplitChannels(Operator[SplitParams]):
+    name = "_contrib_SplitChannels"
+    doc = "Cuts an array into equal parts along its last axis (mxpool)."
+    params = SplitParams
+
+    def signature(self, params: SplitParams) -> Signature:
+        return Signature(outputs=params.names)
+
+    def shapes(self, params: SplitParams, known: Shapes) -> Shapes:
+        if not all(known.values()):
+            raise OperatorError("an array has no axes, so it has no last one")
+        *positions, total = filled_in(known["data"], *known.values())
+        if known["data"][-1] == UNKNOWN:
+            total = total if total == UNKNOWN else total * params.num_outputs
+        elif total % params.num_outputs:
+            raise params.refuse("num_outputs", f"must divide the axis's length of {total}")
+        part = (*positions, total if total == UNKNOWN else total // params.num_outputs)
+        return {"data": (*positions, total), **dict.fromkeys(params.names, part)}
+
+    def plan(self, params: SplitParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+        from .plans import CutPlan
+
+        length = shapes["output0"][-1]
+        parts = {name: range(n * length, (n + 1) * length) for n, name in enumerate(params.names)}
+        return CutPlan(shapes["data"], parts, itemsize_of(dtype))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan, Shapes
@@ -68,3 +68,30 @@ class RemapPlan(Plan):
 
     def backward(self, routine: Routine) -> None:
         routine.run(self._remap.backward(), routine["dy"], routine[f"d_{self._data}"])
+
+
+class CutPlan(Plan):
+    """Each output is some channels of the input. For a gradient, they must cover it."""
+
+    batched = ("data",)
+
+    def __init__(self, data: Shape, parts: Mapping[str, range], itemsize: int) -> None:
+        self._data, self._parts, self._itemsize = data, parts, itemsize
+        self.sliceable = self.views = {name: part.start for name, part in parts.items()}
+
+    def forward(self, routine: Routine) -> None:
+        *positions, channels = self._data
+        for name in (name for name in self._parts if name not in routine.in_place):
+            part = self._parts[name]
+            steps = (len(part), channels, routine.pitches.get(name, len(part)))
+            launch = copy_rows(math.prod(positions), *(step * self._itemsize for step in steps))
+            routine.run(launch, routine["data"].plus(part.start * self._itemsize), routine[name])
+
+    def backward(self, routine: Routine) -> None:
+        *positions, channels = self._data
+        for gradient, part in zip(routine.inputs, self._parts.values(), strict=True):
+            steps = (len(part), len(part), channels)
+            launch = copy_rows(math.prod(positions), *(step * self._itemsize for step in steps))
+            routine.run(
+                launch, routine[gradient], routine["d_data"].plus(part.start * self._itemsize)
+            )

@@ -56,9 +56,8 @@ def _normalize(call: Value, task: Value) -> None:
             value = memory.load_lanes(memory.advanced(array, offset), lanes(), count(offset))
             return v.where(memory.first_lanes(count(offset), lanes()), value, -math.inf)
 
-        largest, total = (
-            Variable(v.constant(*each, lanes())) for each in ((-math.inf, F32), (0, F64))
-        )
+        largest = Variable(v.constant(-math.inf, F32, lanes()))
+        total = Variable(v.constant(0, F64, lanes()))
         with counting(0, end, step, unroll=False) as offset:
             largest.value = v.maximum(load(x, offset), largest.value)
         shift = v.where(is_row, _across(largest.value, v.maximum), largest.value)

@@ -141,73 +141,43 @@ class ExpandDims(_Reshaping[AxisParams]):
         return {"output": (*data[:axis], 1, *data[axis:])}
 
 
-class _Cutting(View[Any]):
-    """Along the last axis."""
-
-    def takes(self, params: Any, rank: int) -> bool:
-        return rank > 1 and params.axis in (-1, rank - 1)
-
-    def completed(self, data: Shape, output: Shape) -> Shape:
-        return (*filled_in(data, output)[:-1], data[-1])
-
-    @abstractmethod
-    def parts(self, params: Any, channels: int) -> dict[str, range]: ...
-
-    def results(self, params: Any, data: Shape) -> Shapes:
-        if data[-1] == UNKNOWN:
-            return {}
-        return {
-            name: (*data[:-1], len(part)) for name, part in self.parts(params, data[-1]).items()
-        }
-
-    def plan(self, params: Any, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
-        from .view_plans import CutPlan
-
-        return CutPlan(shapes["data"], self.parts(params, shapes["data"][-1]), itemsize_of(dtype))
-
-
-@dataclass(frozen=True)
-class SplitParams(AxisParams):
-    num_outputs: int = count(1, "Parts of equal length.")
-    squeeze_axis: bool = flag(False, "Drop the axis.")
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(f"output{number}" for number in range(self.num_outputs))
-
-
-class Split(_Cutting):
-    name, params = "SliceChannel", SplitParams
-
-    def takes(self, params: SplitParams, rank: int) -> bool:
-        return super().takes(params, rank) and not params.squeeze_axis
-
-    def signature(self, params: SplitParams) -> Signature:
-        return Signature(outputs=params.names)
-
-    def parts(self, params: SplitParams, channels: int) -> dict[str, range]:
-        length, left = divmod(channels, params.num_outputs)
-        if left:
-            raise params.refuse("num_outputs", f"must divide the axis's length of {channels}")
-        return {name: range(n * length, (n + 1) * length) for n, name in enumerate(params.names)}
-
-
 @dataclass(frozen=True)
 class SliceParams(AxisParams):
     begin: int = count(0, "The first position.")
     end: int = count(INT_MAX, "The position after the last.")
 
 
-class SliceAxis(_Cutting):
+class SliceAxis(View[SliceParams]):
+    """Along the last axis."""
+
     name, params = "slice_axis", SliceParams
 
-    def parts(self, params: SliceParams, channels: int) -> dict[str, range]:
+    def takes(self, params: SliceParams, rank: int) -> bool:
+        return rank > 1 and params.axis in (-1, rank - 1)
+
+    def completed(self, data: Shape, output: Shape) -> Shape:
+        return (*filled_in(data, output)[:-1], data[-1])
+
+    def _part(self, params: SliceParams, channels: int) -> range:
         part = range(channels)[params.begin : params.end]
         if not part or params.begin < -channels or channels < params.end < INT_MAX:
             raise params.refuse("end", f"with begin={params.begin} that is no part of {channels}")
-        return {"output": part}
+        return part
+
+    def results(self, params: SliceParams, data: Shape) -> Shapes:
+        return (
+            {}
+            if data[-1] == UNKNOWN
+            else {"output": (*data[:-1], len(self._part(params, data[-1])))}
+        )
+
+    def plan(self, params: SliceParams, shapes: Shapes, dtype: str, gpu: int | None) -> Plan:
+        from ..movement.plans import CutPlan
+
+        parts = {"output": self._part(params, shapes["data"][-1])}
+        return CutPlan(shapes["data"], parts, itemsize_of(dtype))
 
 
 VIEWS: dict[str, View[Any]] = {
-    each.name: each for each in (Reshape(), Flatten(), ExpandDims(), Split(), SliceAxis())
+    each.name: each for each in (Reshape(), Flatten(), ExpandDims(), SliceAxis())
 }

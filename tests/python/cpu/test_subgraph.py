@@ -42,9 +42,10 @@ def excited(x):
     return conv(F.broadcast_mul(y, F.sigmoid(conv(F.Pooling(y, global_pool=True)))))
 
 
-def through_stock(x):
+def gated(x, squash):
     y = conv(x)
-    gate = F.FullyConnected(F.Pooling(y, global_pool=True), num_hidden=16).reshape((0, 0, 1, 1))
+    gate = F.FullyConnected(F.Pooling(y, global_pool=True), num_hidden=16)
+    gate = squash(gate).reshape((0, 0, 1, 1))
     return conv(F.broadcast_mul(y, gate))
 
 
@@ -73,7 +74,13 @@ GRAPHS = {
     "a tensor that is joined twice": (lambda x: conv(F.concat(y := conv(x), y, F.concat(y, x))), 1),
     "an output that is also joined": (lambda x: F.Group([y := conv(x), F.concat(y, conv(y))]), 1),
     "a gate": (excited, 1),
-    "a gate through stock's nodes": (through_stock, 2),
+    "a gate through stock's nodes": (lambda x: gated(x, F.cos), 2),
+    "a dense layer and a softmax": (lambda x: gated(x, F.softmax), 1),
+    "a normalized dense layer": (lambda x: gated(x, lambda y: F.relu(F.BatchNorm(y)) + 1), 1),
+    "joined rows": (
+        lambda x: F.concat(*(conv(x, n).transpose((0, 2, 3, 1)).flatten() for n in (3, 4))),
+        1,
+    ),
     "side outputs": (lambda x: F.Group([F.cos(y := conv(x)), F.cos(y := conv(y)), conv(y)]), 1),
     "repeated pixels": (lambda x: conv(conv(x).repeat(2, axis=-1).repeat(2, axis=-2)), 1),
     "splits and shuffles": (shuffled, 1),

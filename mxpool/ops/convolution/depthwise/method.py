@@ -99,9 +99,16 @@ class Depthwise(Method):
         shares = min(wanted if by_filter else ceil_div(wanted, parts), ceil_div(vectors, 4))
         table = blocks(columns, width)
         args = Arguments(
-            *((1, parts) if by_filter else (shares, 1)),
+            *(1 if by_filter else shares, parts if by_filter else 1),
             *(parts, shares, bands, image_bands, len(table), channels),
-            *(*layer.source[1:3], pitch or channels, height, width, layer.windows[0].taps),
+            *(
+                layer.source[1],
+                layer.source[2],
+                pitch or channels,
+                height,
+                width,
+                layer.windows[0].taps,
+            ),
             *(down.tap_step, down.dilation, layer.is_large and not by_filter),
         )._replace(**fields)
         ragged = target().has_free_masks or channels % lanes() > 0

@@ -6,6 +6,7 @@ No code depends on a size. The same kernel is a deconvolution, and so the data's
     kernel           multiplies a register block and finishes it, given its `arguments`
     tasks            shares its work out
     weight_gradient  the product of filters by channels, summed over positions
+    gradient_tasks   shares that out
     staged           what both kernels share
     method           which convolutions it takes
 """

@@ -47,7 +47,7 @@ class Arguments(NamedTuple):
     weight_down: Any
     weight_across: Any
     panel: Any
-    streams: Any  # whether it prefetches the next task's x and y
+    streams: Any = False  # whether it prefetches the next task's x and y
     # Tables of each `Run`, `Zone` and `FilterBlock`.
     runs: Any = 0
     zones: Any = 0

@@ -71,8 +71,8 @@ class _RegisterBlock:
         sums = self._sums([writer.bias(*column) for column in self._columns])
         writer = self._writer()  # anew, so that no register is kept for it
         for position, line in zip(self._listed(self.task.results), sums, strict=True):
-            for column, total in zip(self._columns, line, strict=True):
-                writer.write(position, *column, total.value)
+            for (column, count), total in zip(self._columns, line, strict=True):
+                writer.write(position, column, count, total.value)
 
     def _sums(self, biases: list[Value]) -> list[list[Variable]]:
         call, args, run, sources, *_ = self.task

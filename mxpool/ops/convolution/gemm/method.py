@@ -19,13 +19,11 @@ from ..layer import Method
 from ..packing import Packing
 from ..tail import Map, Tail
 from ..writer import Ending
-from . import kernel, tasks, weight_gradient
+from . import gradient_tasks, kernel, tasks
 from .arguments import WIDTH, Arguments, FilterBlock, KernelKey, Zone
 
 #: A wide window has many small zones, which would leave most of each register block empty.
 _MOST_ZONES = 100
-#: With fewer channels or filters, as in an image, oneDNN is quicker at a window's gradient.
-_LEAST_CHANNELS = 8
 #: With more multiplications of vectors for each byte, the processor's own prefetching keeps up.
 _PRODUCTS_PER_BYTE = 1
 
@@ -54,12 +52,11 @@ class Gemm(Method):
         return few and (not self.packing.pairs or (even and target().has_bfloat16))
 
     def correlates(self) -> bool:
-        weights = self.layer.weights
-        fills = weights.taps == 1 or min(weights.channels, weights.filters) >= _LEAST_CHANNELS
+        fills = gradient_tasks.fills_blocks(self.layer)
         return fills and (not self.packing.pairs or target().has_bfloat16)
 
     def correlate(self, routine: Routine, x: Array, dy: Array, d_weight: Array) -> None:
-        weight_gradient.correlate(routine, self.layer, x, dy, d_weight)
+        gradient_tasks.correlate(routine, self.layer, x, dy, d_weight)
 
     def convolve(
         self, routine: Routine, x: Map, *arrays: Array, bias: DType | None, tail: Tail
@@ -71,11 +68,11 @@ class Gemm(Method):
             weights.groups, weights.filters, weights.channels * itemsize, self.packing.panel
         )
         cut = tasks.cut(layer.axes, layer.result, len(blocks), self.packing.nbytes, layer.traffic)
-        args = Arguments(
-            *((1, len(cut.runs)) if cut.by_filter else (cut.shares, 1)),
-            *(len(cut.runs), cut.shares, len(blocks), *self._steps(pitch)),
-            cut.shares == 1 and self._streams(x, tail),
-        )._replace(**fields)
+        periods = (1, len(cut.runs)) if cut.by_filter else (cut.shares, 1)
+        sizes = (*periods, len(cut.runs), cut.shares, len(blocks), *self._steps(pitch))
+        args = Arguments(*sizes)._replace(
+            streams=cut.shares == 1 and self._streams(x, tail), **fields
+        )
         ragged = target().has_free_masks or weights.filters % lanes() > 0
         key = KernelKey(layer.dtype, weights.filters <= lanes(), ragged, ending)
         tables = {"runs": cut.runs, "zones": np.array(self._zones(pitch)), "blocks": blocks}

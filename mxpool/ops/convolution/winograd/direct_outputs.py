@@ -78,7 +78,8 @@ class Outputs(NamedTuple):
 
 def position_of(frame: Frame, place: Place) -> Value:
     image, row, column = place
-    return (image * frame.args.output_height + row) * frame.args.output_width + column
+    position: Value = (image * frame.args.output_height + row) * frame.args.output_width + column
+    return position
 
 
 def writer(

@@ -33,7 +33,7 @@ from .algebra import (
     load,
     multiply,
 )
-from .tiles import CHUNK, SPACING, Frame, corner, data_of, gradient_of, worklist_at
+from .tiles import CHUNK, SPACING, Frame, beside, corner, data_of, gradient_of, worklist_at
 
 #: The tiles that are searched for terms at a time, with a bit of a lane for each.
 GROUP = 32
@@ -195,27 +195,27 @@ def list_inaccurate(frame: Frame, task: Task, filter_: Value) -> Value:
 
 
 @staged
-def add_directly(frame: Frame, task: Task, filter_: Value, tile: Value, tiles: Value) -> None:
-    """Add the share of some tiles in one row to the listed taps of a block."""
-    args, (x, dy, *_), (image, top, left) = frame.args, frame.arrays, corner(frame.args, tile)
-    x, dy = at(x, task.channel), at(dy, task.filter, filter_)
-    bottom = v.minimum(top + OUTPUTS, args.output_height)
-    right = v.minimum(left + tiles * OUTPUTS, args.output_width)
-    last = task.filters - filter_ - lanes()  # spare lanes repeat the last ones
+def add_directly(frame: Frame, task: Task, filter_: Value, first: Value, end: Value) -> None:
+    """Computes the listed taps of a block over these tiles, a group of them at a time."""
+    args, last = frame.args, task.filters - filter_ - lanes()  # spare lanes repeat the last ones
 
-    with counting(0, _COUNT) as tap:
+    with counting(first, end, GROUP) as start, counting(0, _COUNT) as tap:
         count = memory.load(_list(frame, tap))
-        down, across = tap // TAPS - args.pad_top, tap % TAPS - args.pad_left
 
         @contextmanager
         def positions() -> Iterator[tuple[Value, Value]]:
             """In x and in dy. Padding is left out, since its zeros times infinity would be NaN."""
-            rows = v.maximum(top, 0 - down), v.minimum(bottom, args.height - down)
-            columns = v.maximum(left, 0 - across), v.minimum(right, args.width - across)
-            with counting(*rows) as row, counting(*columns) as column:
-                source = (image * args.height + row + down) * args.width + column + across
-                target = (image * args.output_height + row) * args.output_width + column
-                yield at(x, source * args.channels), at(dy, target * args.filters)
+            with counting(start, v.minimum(start + GROUP, end)) as tile:
+                top_left = corner(args, tile)
+                with (
+                    counting(0, OUTPUTS, unroll=False) as i,
+                    counting(0, OUTPUTS, unroll=False) as j,
+                ):
+                    output = beside(args, top_left, i, j)
+                    x, is_read = data_of(frame).at(beside(args, output, tap // TAPS, tap % TAPS))
+                    dy, is_written = gradient_of(frame).at(output)
+                    with when(is_read & is_written, likely=True):
+                        yield at(x, task.channel), at(dy, task.filter, filter_)
 
         def register_block(first: Value, height: int) -> None:
             entries = (v.minimum(first + row, count - 1) for row in range(height))

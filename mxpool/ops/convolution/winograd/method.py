@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -121,7 +122,7 @@ class TiledConvolution(NamedTuple):
         kernel = native(forward.convolver, lanes(), block())
         self._run(routine, kernel, task, scratch, arrays, pitches, flipped, activation)
 
-    def correlate(self, routine: Routine, x: Array, dy: Array) -> tuple[Array, int]:
+    def correlate(self, routine: Routine, pitches: Shape, x: Array, dy: Array) -> tuple[Array, int]:
         """Gives packed copies whose sum is the weights' gradient, and their number."""
         channels, filters = (
             round_up(ceil_div(size, ceil_div(size, _TASK_SIDE)), block())
@@ -142,7 +143,7 @@ class TiledConvolution(NamedTuple):
             4 * copies * TAPS**2 * self.source[-1] * round_up(self.result[-1], block())
         )
         kernel = native(weight_gradient.correlator, block())
-        self._run(routine, kernel, task, scratch, (x, dy, packed), (self.source[-1], 0, 0))
+        self._run(routine, kernel, task, scratch, (x, dy, packed), pitches)
         return packed, copies
 
     def _run(
@@ -199,14 +200,23 @@ class Winograd(Method):
             pitches = (x.pitch or layer.source[-1], layer.result[-1], y.pitch or layer.result[-1])
             for group in range(layer.weights.groups):
                 own = _of_group(group, (x.array, *arrays, tail.residual, y.array), steps)
-                self._tiled.convolve(routine, layer.transposed, activation, pitches, *own)
+                with routine.reusing_scratch():
+                    self._tiled.convolve(routine, layer.transposed, activation, pitches, *own)
 
     def correlates(self) -> bool:
-        plain = self.layer.weights.groups == self._tiled.dilation == 1
-        return plain and self._tiled.has_whole_vectors and self.convolves()
+        return self._tiled.has_whole_vectors and self.convolves()
 
     def correlate(self, routine: Routine, x: Array, dy: Array, d_weight: Array) -> None:
-        self.packing.unpack(routine, *self._tiled.correlate(routine, x, dy), d_weight)
+        layer, weights = self.layer, self.layer.weights
+        packing = replace(self.packing, weights=weights._replace(groups=1))
+        steps = [4 * floats for floats in (weights.channels, weights.filters, weights.group_step)]
+        for group in range(weights.groups):
+            *maps, result = _of_group(group, (x, dy, d_weight), steps)
+            with routine.reusing_scratch():
+                sums = self._tiled.correlate(
+                    routine, (layer.source[-1], 0, layer.result[-1]), *maps
+                )
+                packing.unpack(routine, *sums, result)
 
 
 def _of_group(group: int, arrays: Sequence[Array], steps: Sequence[int]) -> list[Array]:

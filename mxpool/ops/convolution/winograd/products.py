@@ -150,14 +150,14 @@ class _Row:
                 memory.store(place(own, channel, column), value)
                 return value
 
-            def outer(*cell: Value | int) -> Value:
+            def outer(channel: Value, column: int) -> Value:
                 with when(turn == 0):
-                    memory.store(place(1, *cell), self.line(0, *cell))
-                return kept(*cell, self.line((turn * 2 - 1) * self.step, *cell))
+                    memory.store(place(1, channel, column), self.line(0, channel, column))
+                return kept(channel, column, self.line((turn * 2 - 1) * self.step, channel, column))
 
-            def inner(*cell: Value | int) -> Value:
-                lines = [load(place(plane, *cell)) for plane in range(TAPS)]
-                return kept(*cell, _polynomial(lines, point))
+            def inner(channel: Value, column: int) -> Value:
+                lines = [load(place(plane, channel, column)) for plane in range(TAPS)]
+                return kept(channel, column, _polynomial(lines, point))
 
             def again(slot: Value, height: int) -> None:
                 self._register_block(j, onward, slot, height, lambda *cell: load(place(own, *cell)))

@@ -157,7 +157,7 @@ def data_of(frame: Frame) -> Source:
 
 def gradient_of(frame: Frame) -> Source:
     """dy, in a step that has it after x."""
-    sizes = (frame.args.output_height, frame.args.output_width, frame.args.filters)
+    sizes = (frame.args.output_height, frame.args.output_width, frame.args.result_pitch)
     return Source(frame.arrays[1], *sizes, 0, 0, frame.zeros)
 
 

@@ -65,7 +65,9 @@ def _transform(frame: Frame, task: Task, tile: Value, slot: Value) -> None:
     with counting(0, v.round_up(task.filters, block()), lanes()) as index:
         filter_ = task.filter + v.minimum(index, task.filters - lanes())  # spare lanes repeat
         places = [[at(place(i, j), filter_) for j in range(OUTPUTS)] for i in range(OUTPUTS)]
-        memory.prefetch(at(v.joined([x for line in places for x in line]), args.filters * OUTPUTS))
+        memory.prefetch(
+            at(v.joined([x for line in places for x in line]), args.result_pitch * OUTPUTS)
+        )
         grid = sandwich(A.T, [list(map(load, line)) for line in places])
         start = at(frame.scratch, args.products, index // block() * (MATRICES * stack.matrix))
         scatter(grid, at(start, slot * stack.slot, index % block()), stack.matrix)
@@ -149,10 +151,7 @@ def correlator(width: int) -> Kernel:
                 direct_taps.find_terms(frame, task, start, min(direct_taps.GROUP, end - start))
             direct_taps.clear_empty(frame, task)
         for offset in range(0, filters, width):
-            tile = first if direct_taps.list_inaccurate(frame, task, offset) else end
-            while tile < end:
-                tiles = min(args.tile_columns - tile % args.tile_columns, end - tile)
-                direct_taps.add_directly(frame, task, offset, tile, tiles)
-                tile += tiles
+            if direct_taps.list_inaccurate(frame, task, offset):
+                direct_taps.add_directly(frame, task, offset, first, end)
 
     return kernel
