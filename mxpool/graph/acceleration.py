@@ -7,8 +7,9 @@ slow down, stays as it is, and the report says why.
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mxpool.core.layout import Shape
 from mxpool.core.routine import Pass
@@ -21,6 +22,8 @@ from .ir import Graph, Node, Ref
 from .layout.options import Goal
 from .layout.rewrite import Variables, rewrite
 from .layout.table import KEEPS_ORDER
+
+Result = TypeVar("Result")
 
 enabled = False
 #: What convolutions compute in.
@@ -53,6 +56,19 @@ def record(graph: Graph, accelerated: bool, reason: str) -> None:
     outcome = Outcome(tuple(head.node.name for head in graph.heads), accelerated, reason)
     if outcome not in list(outcomes):
         outcomes.append(outcome)
+
+
+def or_as_on_stock(
+    graph: Graph, accelerated: Callable[[], Result], plain: Callable[[], Result]
+) -> Result:
+    """Some inputs may fit only the original. Then they get stock's result, or stock's error."""
+    try:
+        return accelerated()
+    except RuntimeError as error:  # simple_bind's, and the base of MXNetError
+        cause = cause_of(error)
+    result = plain()
+    record(graph, False, f"for some inputs: {cause}")
+    return result
 
 
 class _Declined(Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -12,7 +13,6 @@ from mxpool.core.routine import Pass
 
 from . import acceleration, direct_call
 from .context import Context
-from .errors import cause_of
 from .ir import Graph
 from .mismatches import blame_layout
 from .pipeline import fit, needs_fitting
@@ -102,17 +102,17 @@ class CachedOp(_StockCachedOp):  # type: ignore[misc, valid-type]
     def _run(self, variant: _Variant, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._hook:
             variant.op._register_op_hook(*self._hook)
+        if variant.accelerated:
+            plain = partial(self._call, args, kwargs, accelerate=False)
+            return acceleration.or_as_on_stock(
+                self._graph, partial(variant.op, *args, **kwargs), plain
+            )
         try:
             return variant.op(*args, **kwargs)
         except mx.MXNetError as error:
-            if not variant.accelerated:
-                shapes = {k: array.shape for k, array in zip(self._names, args, strict=True)}
-                blame_layout(self._graph, shapes, error)
-                raise
-            cause = cause_of(error)
-        outputs = self._call(args, kwargs, accelerate=False)  # stock's result, or stock's error
-        acceleration.record(self._graph, False, f"for some inputs: {cause}")
-        return outputs
+            shapes = {name: array.shape for name, array in zip(self._names, args, strict=True)}
+            blame_layout(self._graph, shapes, error)
+            raise
 
     def _register_op_hook(self, callback: Any, monitor_all: bool = False) -> None:
         super()._register_op_hook(callback, monitor_all)

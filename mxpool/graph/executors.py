@@ -16,7 +16,6 @@ from mxpool.core.routine import Pass
 
 from . import acceleration
 from .context import Context
-from .errors import cause_of
 from .ir import Graph
 from .mismatches import blame_layout
 from .pipeline import fit, needs_fitting
@@ -62,25 +61,27 @@ def _fitting(
         context.forward_passes = () if _has_gradients(given) else (Pass.INFER, Pass.TRAIN)
         context.dtype = acceleration.dtype
         fitted = fit(graph, context)
-        try:
+
+        def bound() -> Any:
             executor = stock(
                 symbol if fitted is graph else fitted.symbol(symbol), *args, **call.kwargs
             )
-        except RuntimeError as error:  # simple_bind's, and the base of MXNetError
-            if not context.accelerated:
-                if needs_fitting(graph):
-                    blame_layout(graph, context.shapes, error)
-                raise
-            cause = cause_of(error)
-        else:
             executor._symbol = copy.deepcopy(symbol)
             executor._fused = context.fuse and fitted is not graph
             executor._sized = bool(context.sized_variables())
             executor._accelerated = context.accelerated
             return executor
-        executor = fitted_bind(graph, call, accelerate=False)  # stock's, or stock's error
-        acceleration.record(graph, False, f"for some inputs: {cause}")
-        return executor
+
+        if context.accelerated:
+            return acceleration.or_as_on_stock(
+                graph, bound, lambda: fitted_bind(graph, call, False)
+            )
+        try:
+            return bound()
+        except RuntimeError as error:  # simple_bind's, and the base of MXNetError
+            if needs_fitting(graph):
+                blame_layout(graph, context.shapes, error)
+            raise
 
     def bind(self: Any, *args: Any, **kwargs: Any) -> Any:
         graph = Graph.of(self)

@@ -6,7 +6,6 @@ bfloat16 on its way from one such convolution to another. Sums are float32 insid
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -23,8 +22,6 @@ from .patterns import FUSED_CONVOLUTIONS
 LOW, FULL = "bfloat16", "float32"
 #: With fewer, as in an image, a convolution gains nothing and its input would lose digits.
 _LEAST_CHANNELS = 8
-#: Training converts the weights for each pass, which takes this many positions to make up for.
-_POSITIONS_PER_CHANNEL = 2
 _AMP_CASTS = ("amp_cast", "amp_multicast")
 
 
@@ -73,14 +70,12 @@ def asked(graph: Graph, context: Context) -> list[Node]:
     return [node for node in found if node.attrs.get(COMPUTES_IN, context.dtype) == LOW]
 
 
-def _gains(node: Node, types: Types, trains: bool) -> bool:
+def _gains(node: Node, types: Types) -> bool:
     """Channels are multiplied in pairs, but for those of a depthwise layer."""
     data = types[node.inputs[0]]
     channels, (groups,) = data.lengths[-1], node.integers("num_group", (1,))
     pairs = channels // groups % 2 == 0 or channels == groups == int(node.attrs["num_filter"])
-    *positions, filters = types[Ref(node)].lengths
-    deep = trains and math.prod(positions) < _POSITIONS_PER_CHANNEL * max(channels, filters)
-    return data.dtype == FULL and channels >= _LEAST_CHANNELS and pairs and not deep
+    return data.dtype == FULL and channels >= _LEAST_CHANNELS and pairs
 
 
 def _feature_maps(node: Node, types: Types, views: bool) -> list[int]:
@@ -96,9 +91,7 @@ def _feature_maps(node: Node, types: Types, views: bool) -> list[int]:
         return [slot for slot in slots if signature.inputs[slot] not in ("weight", "bias")]
     maps = all(types[node.inputs[slot]].rank == result.rank for slot in slots)
     is_alike = signature.dtypes.keys().isdisjoint(signature.outputs[1:])
-    # MXNet has no zeros in bfloat16 for the gradient of an output that nobody reads.
-    has_outputs = len(signature.outputs) == 1 or (views and is_alike)
-    return slots if has_outputs and (maps or node.op == FusedElementwise.name) else []
+    return slots if is_alike and (maps or node.op == FusedElementwise.name) else []
 
 
 def _takers(
@@ -128,7 +121,7 @@ def lower_precision(graph: Graph, context: Context) -> Graph:
         context.notes.append("float32, since this processor cannot multiply bfloat16")
         return graph
     types = context.types(graph)
-    convolutions = {node for node in candidates if _gains(node, types, not context.forward_passes)}
+    convolutions = {node for node in candidates if _gains(node, types)}
     context.notes.append(
         f"in bfloat16: {len(convolutions)}, in float32: {len(candidates) - len(convolutions)}"
     )

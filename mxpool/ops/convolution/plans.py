@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 
 from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.layout import Shape
@@ -25,10 +27,17 @@ from .tail import Map, Tail
 _FOLDED = ("bias", "gamma", "beta", "moving_mean", "moving_var")
 
 
+@dataclass(frozen=True)
+class _Packer:
+    """Makes the routine that packs a layer's weights. Those of any size of data are equal."""
+
+    key: tuple[object, ...]
+    make: Callable[[], Routine] = field(compare=False)
+
+
 @lru_cache(maxsize=1024)
-def _packings(*key: object) -> list[Routine]:
-    """Holds the routine that packs a layer's weights, once it is made. It serves for every size."""
-    return []
+def _packing(packer: _Packer) -> Routine:
+    return packer.make()
 
 
 class ConvolutionPlan(Plan):
@@ -49,9 +58,12 @@ class ConvolutionPlan(Plan):
         *positions, filters = self.method.result.shape
         self.matrix = Matrix(math.prod(positions), filters, dtype)
         self.last, self.has_gradient = last, last is None
-        self.sliceable = ["output", *["data"] * self.method.reads_slices]
         if not last or "x0" in last.batched:
             self.batched = ["data", "residual", *(last.batched if last else ())]
+
+    @property
+    def sliceable(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("output", *["data"] * self.method.reads_slices)
 
     def _epilogue(self, routine: Routine) -> Epilogue:
         return Epilogue(self.fused, self.matrix, routine, self.method.weight_dtype)
@@ -100,12 +112,9 @@ class ConvolutionPlan(Plan):
         folds = routine["moments"] != NOTHING
         forward = self.method.forward(DTYPES["float32"] if folds else self._bias, tail)
         key = (self.method.params, self.method.data[-1], self.matrix.dtype, forward.format)
-        packing = _packings(*key, thread_count())
-        if not packing:
-            packing.append(
-                self._packing(Routine(routine.inputs, routine.outputs, Pass.INFER), forward)
-            )
-        routine.start_with(packing[0])
+        blank = Routine(routine.inputs, routine.outputs, Pass.INFER)
+        make = partial(self._packing, blank, forward)
+        routine.start_with(_packing(_Packer((*key, thread_count()), make)))
         packed = Array(Space.CACHE)
         bias = packed.plus(whole_lines(forward.nbytes)) if folds else routine["bias"]
         x = Map(routine["data"], self.matrix.dtype, routine.pitches.get("data", 0))

@@ -178,6 +178,28 @@ def pooling(model, shape):
     return (layer, (*shape[:2], *lengths)) if min(lengths) >= 1 else None
 
 
+def shrinking(model, shape):
+    """A 1x1 layer before an average, or one with a stride after another layer."""
+    if min(shape[2:]) < 2:
+        return None
+    size, ones, twos = model.draw.choice([1, 3]), (1,) * model.rank, (2,) * model.rank
+    plain = {"kernel": ones, "num_filter": shape[1], "num_group": 1, "no_bias": False}
+    wide = plain | {"kernel": (size,) * model.rank, "pad": (size // 2,) * model.rank}
+    names = [_filtering(model, each, (shape[1],) * 2, shape[1]) for each in (wide, plain)]
+
+    def averaged(F, x, t):
+        y = F.Convolution(x, *map(t.get, names[0]), **wide)
+        y = F.Convolution(y, *map(t.get, names[1]), **plain)
+        return F.Pooling(y, kernel=twos, stride=twos, pool_type="avg")
+
+    def strided(F, x, t):
+        y = F.elemwise_add(F.Convolution(x, *map(t.get, names[0]), **wide), shielded(x, t))
+        return F.Convolution(y, *map(t.get, names[1]), stride=twos, **plain)
+
+    layer, extra = model.draw.choice([(averaged, 0), (strided, 1)])
+    return layer, (*shape[:2], *((n + extra) // 2 for n in shape[2:]))
+
+
 def _with(shape, axis, length):
     return (*shape[:axis], length, *shape[axis + 1 :])
 
@@ -392,8 +414,12 @@ def channel_softmax(model, shape):
 def dense(model, shape):
     features = math.prod(shape[1:])
     weight = model.weight((3, features), features)
-    result = (shape[0], 3)
-    return (lambda F, x, t: F.FullyConnected(x, t[weight], num_hidden=3, no_bias=True)), result
+    ending = model.draw.choice([lambda F, y: y, lambda F, y: F.tanh(y), lambda F, y: F.softmax(y)])
+
+    def layer(F, x, t):
+        return ending(F, F.FullyConnected(x, t[weight], num_hidden=3, no_bias=True))
+
+    return layer, (shape[0], 3)
 
 
 def summary(model, shape):
@@ -412,6 +438,6 @@ LAYERS = [
     *(deconvolution, deconvolution, batch_norm, batch_norm, activation, prelu, residual),
     *(broadcast, gate, pooling, concat, cut, along, rearrange),
     *(border, crop, pixel_blocks, enlarge, regions, split_attention, sized, tile, channel_softmax),
-    *(normalization, normalization, colours),
+    *(normalization, normalization, colours, shrinking),
 ]
 ENDINGS = [dense, summary, summary]

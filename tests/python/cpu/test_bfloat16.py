@@ -9,7 +9,7 @@ import routes
 from arrays import assert_close, sample
 from convolving import LAST
 from driving import ndarray
-from models import assert_near, last, noise, operators, randomize, values_for
+from models import assert_near, last, noise, operators, randomize, run_symbol, values_for
 from mxnet.contrib import amp
 from mxnet.gluon import nn
 from processes import python
@@ -207,12 +207,16 @@ def test_float32_that_was_chosen_or_compiled_stays_under_a_later_switch(net):
 
 
 @needs_bfloat16
-def test_a_layer_with_few_positions_trains_in_float32():
-    graph = mx.sym.Convolution(mx.sym.var("data"), kernel=(1, 1), num_filter=64)
-    graph = mxpool.to_channels_last(graph, dtype="bfloat16")
-    for request, lowered in (("write", False), ("null", True)):
-        graph.simple_bind(mx.cpu(), request, data=(1, 4, 4, 64))
-        assert f"in bfloat16: {lowered:d}" in str(mxpool.acceleration_report()[-1])
+def test_a_split_trains_in_bfloat16_though_one_part_is_not_read():
+    params = {"kernel": (1, 1), "num_filter": 32}
+    part = mx.sym.split(mx.sym.Convolution(mx.sym.var("data"), **params), 2)[1]
+    original = mx.sym.Convolution(part, **params)
+    values = values_for(original, data=(2, 8, 5, 5))
+    _, expected = run_symbol(original, values)
+    converted = mxpool.to_channels_last(
+        original, input_layout="unchanged", output_layout="unchanged", dtype="bfloat16"
+    )
+    assert_rounded(run_symbol(converted, values)[1]["data"], expected["data"])
 
 
 def test_a_processor_without_the_instructions_runs_float32(net, monkeypatch):

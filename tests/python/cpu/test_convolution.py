@@ -86,6 +86,48 @@ def test_groups_that_share_a_vector(groups, size, dtype):
     check_convolution("Convolution", (2, 9, 31, groups * size), params, dtype)
 
 
+@pytest.mark.parametrize(
+    ("op", "window"),
+    [
+        ("Convolution", {"kernel": (3, 3), "pad": (1, 1)}),
+        ("Convolution", {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1)}),
+        ("Convolution", {"kernel": (2, 3), "dilate": (3, 2), "pad": (2, 5)}),
+        ("Deconvolution", {"kernel": (1, 2), "stride": (2, 3), "adj": (1, 2)}),
+    ],
+)
+def test_depthwise_rows_of_any_length(op, window):
+    for width in (*range(1, 18), 31, 45):
+        check_convolution(op, (2, 9, width, 20), {"num_filter": 20, "num_group": 20, **window})
+
+
+@pytest.mark.parametrize("shape", [(3, 70, 71, 40), (1, 3, 3, 300)])
+def test_depthwise_tasks_of_rows_and_of_channels(shape):
+    params = {"kernel": (3, 3), "pad": (1, 1), "num_filter": shape[-1], "num_group": shape[-1]}
+    check_convolution("Convolution", shape, params)
+
+
+@pytest.mark.parametrize("tiles", [2, 4, 5, 8, 9, 10, 14, 17, 22, 26])
+def test_each_register_block_of_tiles(tiles):
+    params = {"kernel": (3, 3), "num_filter": 96, "weight_layout": "OIHW"}
+    check_convolution("Deconvolution", (1, 2, 4 * tiles - 2, 112), params)
+    check_convolution("Convolution", (1, 4, 4 * tiles, 112), {**params, "pad": (1, 1)})
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "params"),
+    [
+        ((3, 33, 31, 10), {"kernel": (1, 1), "num_filter": 54}),  # chunks and parts of positions
+        ((1, 3, 3, 530), {"kernel": (1, 1), "num_filter": 540}),  # shares, written in place
+        ((2, 1, 9, 20), {"kernel": (3, 2), "pad": (1, 0), "num_filter": 18}),  # a tap with no terms
+        ((2, 29, 30, 2), {"kernel": (5, 7), "stride": (2, 2), "pad": (2, 3), "num_filter": 22}),
+    ],
+)
+def test_tasks_of_the_weights_gradient(shape, params, dtype):
+    check_convolution("Convolution", shape, params, dtype)
+    check_convolution("Convolution", shape, {**params, "weight_layout": "OIHW"}, dtype)
+
+
 @pytest.mark.parametrize("shape", [(1, 70, 70, 6), (1, 3, 3, 600)])
 def test_tasks_of_positions_and_of_filters(shape):
     params = {"kernel": (2, 3), "stride": (2, 1), "pad": (1, 1), "num_filter": 200}
@@ -94,9 +136,9 @@ def test_tasks_of_positions_and_of_filters(shape):
 
 @pytest.mark.parametrize("isa", NARROWER_VECTORS)
 def test_narrower_vectors(isa):
-    chosen = "(share_a_vector and float32) or tasks_of"
+    chosen = "(share_a_vector or tasks_of or register_block) and not bfloat16"
     settings = NARROWER_VECTORS[isa]
-    assert "7 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)
+    assert "23 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)
 
 
 @pytest.mark.parametrize("stride", [(1, 1), (2, 3), (4, 2)])

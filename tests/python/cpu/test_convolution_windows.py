@@ -189,6 +189,8 @@ def test_a_fused_activation_keeps_nan(act_type, side, backend):
         (19, {"kernel": (3, 3), "dilate": (2, 2), "pad": (2, 2), "num_filter": 21}),
         (19, {"kernel": (3, 3), "pad": (1, 1), "num_group": 19, "num_filter": 19}),
         (32, {"kernel": (3, 3), "stride": (2, 2), "num_group": 8, "num_filter": 32}),
+        (64, {"kernel": (3, 3), "dilate": (2, 2), "pad": (2, 2), "num_filter": 256}),
+        (128, {"kernel": (3, 3), "pad": (1, 1), "num_group": 2, "num_filter": 128}),
         (15, {"kernel": (2, 3), "num_group": 3, "num_filter": 21}),
     ],
 )
@@ -203,10 +205,12 @@ def test_nan_stays_in_its_windows_and_its_group_in_other_layers(channels, params
     with mx.autograd.record():
         y = mx.nd.Convolution(*arrays, no_bias=True, layout="NHWC", weight_layout="OIHW", **params)
     dy = random.standard_normal(y.shape)
-    dy[0, 3, 3, 5] = np.nan
+    dy[0, 3, 3, 5] = dy[1, 0, 0, 7] = np.nan
     y.backward(ndarray(dy))
     taps = Taps(params, x.shape, y.shape)
-    gradients = taps.widened(dy, weight), taps.weight_gradient(x, dy, weight.shape)
+    gradients = taps.widened(dy, weight), taps.weight_gradient(x, np.nan_to_num(dy), weight.shape)
+    reads_nan = taps.weight_gradient(np.ones_like(x), 1.0 * np.isnan(dy), weight.shape) > 0
+    gradients[1][reads_nan] = np.nan  # but not where padding would have multiplied it
     results = (y, *(each.grad for each in arrays))
     for result, expected in zip(results, (taps.narrowed(x, weight), *gradients), strict=True):
         np.testing.assert_allclose(result.asnumpy(), expected, 0, 1e-3)

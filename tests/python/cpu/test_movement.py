@@ -105,3 +105,19 @@ REFUSED = {
 def test_errors_name_their_cause(message):
     with pytest.raises(mx.MXNetError, match=message):
         REFUSED[message](mx.nd.ones((2, 3, 4, 5)))
+
+
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+def test_a_split_and_its_gradient_where_one_part_is_not_read(grad_req):
+    x, dy = mx.nd.array(noise((2, 3, 15))), noise((2, 3, 5), 1)
+    x.attach_grad(grad_req)
+    x.grad[:] = 1
+    with mx.autograd.record():
+        a, b, c = mx.nd.contrib.SplitChannels(x, num_outputs=3)
+        y = a - 2 * c
+    y.backward(mx.nd.array(dy))
+    np.testing.assert_array_equal(mx.nd.concat(a, b, c, dim=2).asnumpy(), x.asnumpy())
+    expected = np.concatenate([dy, 0 * dy, -2 * dy], 2) + np.float32(grad_req == "add")
+    np.testing.assert_array_equal(x.grad.asnumpy(), expected)
+    with pytest.raises(mx.MXNetError, match="num_outputs is 2, but must divide"):
+        mx.nd.contrib.SplitChannels(x, num_outputs=2)

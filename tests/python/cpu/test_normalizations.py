@@ -61,3 +61,16 @@ REFUSED = {
 def test_errors_name_their_cause(message):
     with pytest.raises(mx.MXNetError, match=message):
         REFUSED[message](mx.nd.ones((2, 3, 4, 5)))
+
+
+@pytest.mark.parametrize("shape", [(1,), (3, 1000), (2, 3, 37), (70, 2, 16, 5)])
+def test_softmax_along_each_axis(shape):
+    x = noise(shape) * 30
+    x.flat[1::7] = -np.inf
+    for axis in range(-1, len(shape)):
+        with np.errstate(invalid="ignore"):
+            powers = np.exp(x.astype(float) - x.max(axis, keepdims=True))
+        y = mx.nd.contrib.FusedSoftmax(mx.nd.array(x), axis=axis).asnumpy()
+        np.testing.assert_allclose(y, powers / powers.sum(axis, keepdims=True), 2e-5, 1e-37)
+    with pytest.raises(mx.MXNetError, match="axis is 4, but must be one of"):
+        mx.nd.contrib.FusedSoftmax(mx.nd.array(x), axis=4)

@@ -69,10 +69,9 @@ class TiledConvolution(NamedTuple):
         """Roughly, in vector operations."""
         channels, filters = self.source[-1], round_up(self.result[-1], block())
         tasks, rest = divmod(self.tiles, task_tiles)
-        slots = tasks * products.slots(task_tiles) + products.slots(rest)
-        weights = tasks * products.weight_cost(task_tiles) + products.weight_cost(rest)
+        each = tasks * products.operations(task_tiles) + products.operations(rest)
         data = _DATA_COST * self.tiles * (channels + filters)
-        return ((MATRICES * slots + weights) * channels * filters + data) / lanes()
+        return (each * channels * filters + data) / lanes()
 
     @property
     def has_whole_vectors(self) -> bool:

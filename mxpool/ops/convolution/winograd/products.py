@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from mxpool.jit import memory
 from mxpool.jit import vector as v
@@ -72,9 +73,11 @@ def slots(tiles: Integer) -> Integer:
     return v.where(tiles < tall, few, many)
 
 
-def weight_cost(tiles: int) -> int:
-    """Roughly, the vector operations that a task takes to transform one vector of weights."""
-    return 84 * slots(tiles) // _few() if tiles < _first_height() else 160
+@cache
+def operations(tiles: int) -> int:
+    """Roughly, the vector operations of a task for one channel and one vector of filters."""
+    transform = 84 * slots(tiles) // _few() if tiles < _first_height() else 160
+    return MATRICES * slots(tiles) + transform
 
 
 def _point(number: Value) -> Value:
