@@ -115,7 +115,7 @@ address_sanitizer() {
     # Python looks in the current folder first, so the tests start in that copy.
     (cd "$work/site" && ASAN_OPTIONS=detect_leaks=0 \
         LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \
-        python -m pytest -q "$OLDPWD"/tests/python/cpu/test_{operator,known_cases,onednn_formats,second_order,unpool,convolution,fused_layers,subgraph,optimizer,foreign_memory,stock_faults}.py)
+        python -m pytest -q "$OLDPWD"/tests/python/cpu/test_{operator,known_cases,onednn_formats,second_order,unpool,convolution,fused_layers,subgraph,direct_call,optimizer,foreign_memory,stock_faults}.py)
     rm -rf "$work"
 }
 
