@@ -6,7 +6,7 @@ import sys
 from . import ops
 from .ops import explain
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["explain", "ops"]
 
 _mxnet_was_in_use = sys.modules.get("mxnet") is not None

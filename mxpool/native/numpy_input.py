@@ -23,10 +23,8 @@ _CPU = mx.cpu().device_typeid
 
 def copied(values: np.ndarray, device: int) -> Any:
     """A new NDArray on that CPU, of some float32 values in C order."""
-    function, lengths = (
-        loader.bridge().mxpool_new_array,
-        struct.pack(f"{values.ndim}q", *values.shape),
-    )
+    function = loader.bridge().mxpool_new_array
+    lengths = struct.pack(f"{values.ndim}q", *values.shape)
     handle = NDArrayHandle()
     source = ctypes.c_void_p(values.__array_interface__["data"][0])
     check_call(function(source, lengths, values.ndim, device, ctypes.byref(handle)))

@@ -3,6 +3,7 @@
 params, operators  what they take
 plans              the routine of each pass, with the `tail` that follows the sums
 passes             gives each pass to the first method that takes its `layer`
-winograd, depthwise, gemm   the methods, which share `packing`, `zones` and `writer`
+winograd, depthwise, gemm   the methods, which share `zones` and `writer`
+    packing, packer    their weights
 direct             oneDNN, for what none of them takes
 """

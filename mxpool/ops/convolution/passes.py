@@ -66,9 +66,8 @@ class Passes(Direct):
 
     def weight_gradient(self, routine: Routine, dy: Array, x: Array, d_weight: Array) -> None:
         """A deconvolution's is that of the convolution from its dy to its x."""
-        layer, maps = (
-            (self._layer.reversed, (dy, x)) if self.params.transposed else (self._layer, (x, dy))
-        )
+        layer = self._layer.reversed if self.params.transposed else self._layer
+        maps = (dy, x) if self.params.transposed else (x, dy)
         for kind in _METHODS:
             if (method := kind(layer)).correlates():
                 return method.correlate(routine, *maps, d_weight)

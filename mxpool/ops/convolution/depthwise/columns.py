@@ -52,13 +52,10 @@ class Columns:
         found: dict[int, list[tuple[int, int]]] = {}
         for output, tap in itertools.product(range(units * self.phases), range(self.taps)):
             shift = tap * self.dilation - self.pad
-            offset, rest = (
-                divmod(output - shift, self.stride)
-                if self.transposed
-                else (output * self.stride + shift, 0)
-            )
-            if not rest:
-                found.setdefault(offset, []).append((output, tap))
+            if not self.transposed:
+                found.setdefault(output * self.stride + shift, []).append((output, tap))
+            elif (output - shift) % self.stride == 0:
+                found.setdefault((output - shift) // self.stride, []).append((output, tap))
         return dict(sorted(found.items()))
 
     def is_inside(self, offset: int, units: int) -> bool:

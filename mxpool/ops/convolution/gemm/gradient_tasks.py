@@ -84,11 +84,8 @@ def correlate(routine: Routine, layer: Layer, x: Array, dy: Array, d_weight: Arr
     shares, parts = _cut(layer, lengths, w.taps // taps, packing.nbytes * zones, microseconds)
 
     if in_place := parts == stored.filter_step == 1 and w.dtype.itemsize == 4 and not merges:
-        result, tap_step, steps = (
-            d_weight,
-            w.tap_step,
-            [0, w.group_step, stored.channel_step, lanes()],
-        )
+        result, tap_step = d_weight, w.tap_step
+        steps = [0, w.group_step, stored.channel_step, lanes()]
     else:
         result, tap_step = routine.allocate(parts * zones * packing.nbytes), packing.tap_bytes // 4
         steps = [zones * packing.nbytes // 4, packing.set_bytes // 4, lanes(), packing.panel // 4]

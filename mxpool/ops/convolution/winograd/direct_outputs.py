@@ -92,10 +92,8 @@ def writer(
     args, (residual, y), count = frame.args, frame.arrays[3:], _lanes_at(frame, filter_)
     pitch = v.where(given(residual), args.residual_pitch, 0)
     residual = v.each(v.builder().select, given(residual), at(residual), frame.zeros)
-    residual, y = (
-        at(residual, position * pitch, filter_),
-        at(y, position * args.result_pitch, filter_),
-    )
+    residual = at(residual, position * pitch, filter_)
+    y = at(y, position * args.result_pitch, filter_)
     bias = _bias(frame, filter_)
 
     def write(row: Operand, column: Operand, sums: Value) -> None:

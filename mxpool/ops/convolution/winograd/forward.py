@@ -76,10 +76,8 @@ def convolver(step: int, width: int) -> Kernel:
         args = frame.args
         part, share = divmod(task, -(-args.filters // args.task_filters))
         first, low = part * args.task_tiles, share * args.task_filters
-        tiles, high = (
-            min(args.task_tiles, args.tiles - first),
-            min(low + args.task_filters, args.filters),
-        )
+        tiles = min(args.task_tiles, args.tiles - first)
+        high = min(low + args.task_filters, args.filters)
         _start(frame, first, tiles)
         for start in range(low, high, width):
             for channel in range(0, args.channels, CHUNK):
