@@ -113,6 +113,21 @@ def test_each_register_block_of_tiles(tiles):
     check_convolution("Convolution", (1, 4, 4 * tiles, 112), {**params, "pad": (1, 1)})
 
 
+@pytest.mark.parametrize(
+    ("op", "shape", "more"),
+    [
+        ("Deconvolution", (2, 15, 12, 80), {"weight_layout": "OIHW"}),
+        ("Deconvolution", (1, 8, 16, 256), {"num_filter": 256}),  # few tiles
+        ("Deconvolution", (3, 12, 12, 160), {"num_group": 2, "num_filter": 140}),
+        ("Deconvolution", (2, 15, 12, 80), {"adj": (1, 0)}),  # which is no doubling
+        ("Convolution", (2, 30, 32, 96), {}),  # whose data's gradient is one
+    ],
+)
+def test_deconvolutions_that_double_in_register_blocks(op, shape, more):
+    window = {"kernel": (4, 4), "stride": (2, 2), "pad": (1, 1)}
+    check_convolution(op, shape, {**window, "num_filter": 96, **more})
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("shape", "params"),
@@ -138,7 +153,7 @@ def test_tasks_of_positions_and_of_filters(shape):
 def test_narrower_vectors(isa):
     chosen = "(share_a_vector or tasks_of or register_block) and not bfloat16"
     settings = NARROWER_VECTORS[isa]
-    assert "23 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)
+    assert "28 passed" in python("-m", "pytest", "-q", __file__, "-k", chosen, **settings)
 
 
 @pytest.mark.parametrize("stride", [(1, 1), (2, 3), (4, 2)])

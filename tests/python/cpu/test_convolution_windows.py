@@ -216,6 +216,25 @@ def test_nan_stays_in_its_windows_and_its_group_in_other_layers(channels, params
         np.testing.assert_allclose(result.asnumpy(), expected, 0, 1e-3)
 
 
+@pytest.mark.parametrize("special", [np.nan, np.inf, 1e9, 0])
+def test_a_doubling_deconvolutions_phases_read_only_their_own_taps(special):
+    params = {"kernel": (4, 4), "stride": (2, 2), "pad": (1, 1), "num_filter": 96, "layout": "NHWC"}
+    random = np.random.default_rng(0)
+    x, weight = random.standard_normal((2, 16, 15, 96)), random.standard_normal((96, 96, 4, 4))
+    x[0, 3:5, 6:8] = 0
+    x[0, 5, 8, 3] = x[1, 0, 14, 70] = weight[5, 40, 0, 3] = special
+    residual = random.standard_normal((2, 32, 30, 96)).astype(np.float32)
+    y = mx.nd.contrib.FusedDeconvolution(
+        *map(ndarray, (x, weight, residual)), weight_layout="OIHW", add_residual=True, **params
+    ).asnumpy()
+    taps = Taps(params, y.shape, x.shape)
+    with np.errstate(invalid="ignore"):
+        right, sizes = (taps.widened(f(x), f(weight)) for f in (np.copy, np.abs))
+    finite = np.isfinite(right)
+    np.testing.assert_array_equal(y[~finite], right[~finite])
+    assert (np.abs(y[finite] - (right + residual)[finite]) <= TOLERANCE * sizes[finite]).all()
+
+
 @pytest.mark.parametrize("isa", NARROWER_VECTORS)
 def test_narrower_vectors(isa):
     chosen = "numba and (nan or every_tile or overflows or zeros or pruned)"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from mxpool.jit import memory
@@ -33,7 +33,7 @@ from .algebra import (
     load,
     multiply,
 )
-from .tiles import Frame, Place, beside, corner, data_of, worklist_at
+from .tiles import Frame, Place, beside, corner, data_of, tap_of, worklist_at
 
 #: The outputs of a tile.
 WINDOWS = OUTPUTS * OUTPUTS
@@ -77,8 +77,10 @@ class Outputs(NamedTuple):
 
 
 def position_of(frame: Frame, place: Place) -> Value:
-    image, row, column = place
-    position: Value = (image * frame.args.output_height + row) * frame.args.output_width + column
+    """In y, for the first phase."""
+    (image, row, column), args = place, frame.args
+    line = (image * args.output_height + row) * args.stride
+    position: Value = (line * args.output_width + column) * args.stride
     return position
 
 
@@ -90,6 +92,8 @@ def writer(
     It is for the output that many rows and columns of a tile from this position.
     """
     args, (residual, y), count = frame.args, frame.arrays[3:], _lanes_at(frame, filter_)
+    width = args.output_width * args.stride
+    position += frame.phases[0] * width + frame.phases[1]
     pitch = v.where(given(residual), args.residual_pitch, 0)
     residual = v.each(v.builder().select, given(residual), at(residual), frame.zeros)
     residual = at(residual, position * pitch, filter_)
@@ -97,10 +101,10 @@ def writer(
     bias = _bias(frame, filter_)
 
     def write(row: Operand, column: Operand, sums: Value) -> None:
-        offset = (args.output_width * row + column) * args.dilation
+        offset = (width * row + column) * (args.dilation * args.stride)
         total = sums + bias + memory.load_lanes(at(residual, offset * pitch), lanes(), count)
         place = at(y, offset * args.result_pitch)
-        memory.prefetch(at(place, args.result_pitch * OUTPUTS))  # for the next tile
+        memory.prefetch(at(place, args.result_pitch * args.stride * OUTPUTS))  # for the next tile
         memory.store_lanes(place, activated(total, *args.reals), count)
 
     return write
@@ -174,19 +178,28 @@ def compute_outputs(frame: Frame, count: Value, filter_: Value) -> None:
         with counting(0, (tallest + 1) * block(), lanes()) as index:
             memory.store(at(sums, index), v.constant(0, F32, lanes()))
         with counting(0, TAPS**2) as tap:
+            (down, has_row), (across, has_column) = map(
+                partial(tap_of, frame), (0, 1), (tap // TAPS, tap % TAPS)
+            )
             with counting(0, height) as row:
                 output, _ = listed(first + row)
                 source, inside = data_of(frame).at(beside(args, output, tap // TAPS, tap % TAPS))
                 # Padding is left out, since its zeros times an infinite weight would be NaN.
-                target = v.each(v.builder().select, inside, at(sums, row * block()), discarded)
+                target = v.each(
+                    v.builder().select,
+                    inside & has_row & has_column,
+                    at(sums, row * block()),
+                    discarded,
+                )
                 memory.store(item(sources, row), source)
                 memory.store(item(targets, row), target)
             inputs = [memory.load(item(sources, each)) for each in range(height)]
-            stored = v.where(args.flipped > 0, TAPS**2 - 1 - tap, tap)
-            weights = at(frame.arrays[1], filter_ * TAPS**2 * args.channels, stored * block())
+            side = args.stride + (TAPS - 1)
+            start = filter_ * side * side * args.channels + (down * side + across) * block()
+            weights = at(frame.arrays[1], start)
             multiply(
                 lambda row, term: at(inputs[row], term),
-                lambda term, column: load(weights, term * (TAPS**2 * block()), column),
+                lambda term, column: load(weights, term * (side * side * block()), column),
                 lambda row: memory.load(item(targets, row)),
                 (height, counting(0, args.channels)),
             )

@@ -4,6 +4,8 @@
 
 Its arrays are x, the packed weights, the bias, the residual and y. A task is some tiles and some
 blocks of filters; a tile's *slot* is its number in the task. See `products` for the sum.
+
+A 4x4 deconvolution with a stride of 2 is four such convolutions of the same tiles, one per phase.
 """
 
 from __future__ import annotations
@@ -20,16 +22,10 @@ from mxpool.jit.vector import F32, Value
 
 from . import direct_outputs
 from .accuracy import ErrorFlags, contains, inaccurate
-from .algebra import (
-    OUTPUTS,
-    A,
-    at,
-    block,
-    sandwich,
-)
+from .algebra import OUTPUTS, A, at, block, sandwich
 from .direct_outputs import WINDOWS, Outputs
-from .products import INPUTS, multiply_chunk, products, slots
-from .tiles import CHUNK, Frame, corner, gather, open_frame, transform_input
+from .products import INPUTS, KernelKey, multiply_chunk, products, slots
+from .tiles import CHUNK, Frame, corner, gather, in_phase, open_frame, transform_input
 
 
 @staged
@@ -68,8 +64,8 @@ def _finish(frame: Frame, slot: Value, filter_: Value) -> Value:
     return inexact
 
 
-def convolver(step: int, width: int) -> Kernel:
-    """Given the filters of a vector and of a register block."""
+def convolver(key: KernelKey) -> Kernel:
+    step, width, phases = lanes(), block(), key.stride**2
 
     def kernel(call: Any, task: int) -> None:
         frame = open_frame(call)
@@ -79,9 +75,10 @@ def convolver(step: int, width: int) -> Kernel:
         tiles = min(args.task_tiles, args.tiles - first)
         high = min(low + args.task_filters, args.filters)
         _start(frame, first, tiles)
-        for start in range(low, high, width):
+        for turn in range(-((low - high) // width) * phases):
+            start, frame = low + turn // phases * width, in_phase(frame, turn % phases)
             for channel in range(0, args.channels, CHUNK):
-                multiply_chunk(frame, start, channel, tiles)
+                multiply_chunk(key, frame, start, channel, tiles)
             listed = 0
             for slot in range(tiles):
                 inexact = 0

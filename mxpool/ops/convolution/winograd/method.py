@@ -22,7 +22,7 @@ from mxpool.jit.vector import round_up
 from mxpool.ops.elementwise.activation import Activation
 from mxpool.ops.elementwise.plans import ArrayType
 
-from ..layer import Layer, Method
+from ..layer import Layer, Method, Window
 from ..packing import Packing
 from ..params import WINOGRAD_GROUPS
 from ..tail import Map, Tail
@@ -36,6 +36,7 @@ _DATA_COST = 300
 _TASK_TILES, _TASK_SIDE = 96, 128
 #: These kernels are further from the peak than the direct ones, so they must save this much.
 _MARGIN = 0.9
+_DOUBLING = Window(taps=4, stride=2, pad=1)
 
 
 def _scratch(input_chunk: int, channels: int, sums: int, weights: int, words: int) -> Shape:
@@ -50,11 +51,16 @@ def _scratch(input_chunk: int, channels: int, sums: int, weights: int, words: in
 
 
 class TiledConvolution(NamedTuple):
-    """A stride-1 3x3 convolution from data of one shape to that of another."""
+    """A stride-1 3x3 convolution from data of one shape to that of another.
+
+    With a `stride`, it is each of a deconvolution's phases.
+    """
 
     source: Shape
     result: Shape
     dilation: int = 1
+    stride: int = 1
+    is_flipped: bool = False
 
     @property
     def grid(self) -> Shape:
@@ -69,8 +75,10 @@ class TiledConvolution(NamedTuple):
         """Roughly, in vector operations."""
         channels, filters = self.source[-1], round_up(self.result[-1], block())
         tasks, rest = divmod(self.tiles, task_tiles)
-        each = tasks * products.operations(task_tiles) + products.operations(rest)
-        data = _DATA_COST * self.tiles * (channels + filters)
+        each = tasks * products.operations(task_tiles, self.stride) + bool(
+            rest
+        ) * products.operations(rest, self.stride)
+        data = _DATA_COST * self.tiles * (channels + filters * self.stride**2)
         return (each * channels * filters + data) / lanes()
 
     @property
@@ -82,7 +90,7 @@ class TiledConvolution(NamedTuple):
             self.has_whole_vectors or (self.source[-1] % lanes() == 0 and target().has_free_masks)
         ):
             return False
-        direct = math.prod(self.result) * self.source[-1] * TAPS**2 / lanes()
+        direct = math.prod(self.result) * self.source[-1] * (TAPS - 1 + self.stride) ** 2 / lanes()
         return self.operations(_TASK_TILES) < _MARGIN * direct
 
     def _cut(self, threads: int) -> tuple[int, int]:
@@ -94,14 +102,13 @@ class TiledConvolution(NamedTuple):
             for shares in range(1, min(blocks, threads) + 1):
                 rounds = ceil_div(ceil_div(self.tiles, task_tiles) * shares, threads)
                 filters = ceil_div(blocks, shares) * block()
-                task = TiledConvolution(self.source, (task_tiles, OUTPUTS, OUTPUTS, filters))
+                task = self._replace(result=(task_tiles, OUTPUTS, OUTPUTS, filters), dilation=1)
                 choices.append((rounds * task.operations(task_tiles), task_tiles, filters))
         return min(choices)[1:]
 
     def convolve(
         self,
         routine: Routine,
-        flipped: bool,
         activation: Activation,
         pitches: Shape,
         *arrays: Array,
@@ -118,8 +125,8 @@ class TiledConvolution(NamedTuple):
             direct_outputs.worklist_words(tiles),
         )
         scratch = _scratch(slots * products.INPUTS.slot, self.source[-1], *areas)
-        kernel = native(forward.convolver, lanes(), block())
-        self._run(routine, kernel, task, scratch, arrays, pitches, flipped, activation)
+        kernel = native(forward.convolver, products.KernelKey(self.stride))
+        self._run(routine, kernel, task, scratch, arrays, pitches, activation)
 
     def correlate(self, routine: Routine, pitches: Shape, x: Array, dy: Array) -> tuple[Array, int]:
         """Gives packed copies whose sum is the weights' gradient, and their number."""
@@ -153,7 +160,6 @@ class TiledConvolution(NamedTuple):
         scratch: Shape,
         arrays: tuple[Array, ...],
         pitches: Shape,
-        flipped: bool = False,
         activation: Activation = Activation(),  # noqa: B008
     ) -> None:
         """`task` is its tiles, channels and filters."""
@@ -162,7 +168,7 @@ class TiledConvolution(NamedTuple):
         args = Arguments(
             *(self.tiles, *self.grid),
             *(*self.source[1:], *pad, *self.result[1:], self.dilation, *pitches),
-            *(flipped, *task, *scratch),
+            *(self.stride, -self.stride if self.is_flipped else 1, *task, *scratch),
         )._replace(reals=activation[:4])
         zeros = np.zeros(max(self.source[-1], self.result[-1]), np.float32)
         microseconds = self.operations(task[0]) / team.VECTOR_OPS_PER_US
@@ -174,9 +180,11 @@ class Winograd(Method):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         weights = layer.weights
-        x, y = (*layer.source[:-1], weights.channels), (*layer.result[:-1], weights.filters)
+        stride, dilation = layer.windows[0].stride, layer.windows[0].dilation
+        x = (*layer.source[:-1], weights.channels)
+        y = (layer.result[0], *(length // stride for length in layer.result[1:3]), weights.filters)
         #: Of one group.
-        self._tiled = TiledConvolution(x, y, layer.windows[0].dilation)
+        self._tiled = TiledConvolution(x, y, dilation, stride, layer.transposed)
 
     @cached_property
     def packing(self) -> Packing:
@@ -185,6 +193,8 @@ class Winograd(Method):
     def convolves(self) -> bool:
         layer, (down, across) = self.layer, self.layer.windows
         fits = down[:3] == across[:3] == (TAPS, 1, down.dilation)
+        if layer.transposed and down == across == _DOUBLING:
+            fits = layer.result[1:3] == tuple(2 * length for length in layer.source[1:3])
         plain = layer.dtype == layer.weights.dtype == DTYPES["float32"]
         return fits and plain and layer.weights.groups <= WINOGRAD_GROUPS and self._tiled.pays()
 
@@ -200,7 +210,7 @@ class Winograd(Method):
             for group in range(layer.weights.groups):
                 own = _of_group(group, (x.array, *arrays, tail.residual, y.array), steps)
                 with routine.reusing_scratch():
-                    self._tiled.convolve(routine, layer.transposed, activation, pitches, *own)
+                    self._tiled.convolve(routine, activation, pitches, *own)
 
     def correlates(self) -> bool:
         return self._tiled.has_whole_vectors and self.convolves()

@@ -3,21 +3,22 @@
 Weights are transformed as they are multiplied. So only their 9 taps come from memory, and the 36
 values that those become never fill the first cache. Row i of G makes a *line* of each column of
 taps, and row j makes matrix (i, j) of the three lines. Each row of G is ``(1, p, p * p)`` for a
-point p, but the last, which picks the last of three.
+point p, but the last, which picks the last of three. So where a window lacks its first or its last
+tap, a row and a column of the matrices are zeros, and only 25 are multiplied.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.control import Variable, counting, when
 from mxpool.jit.isa import lanes, target
-from mxpool.jit.staging import staged
-from mxpool.jit.vector import F32, I64, Integer, Operand, Value
+from mxpool.jit.staging import Static, staged
+from mxpool.jit.vector import F32, I1, I64, Integer, Operand, Value
 
 from .algebra import (
     MATRICES,
@@ -35,7 +36,7 @@ from .algebra import (
     multiply,
     transformed,
 )
-from .tiles import CHUNK, SPACING, Frame, Stack
+from .tiles import CHUNK, SPACING, Frame, Stack, tap_of
 
 INPUTS = Stack.by_tile(CHUNK)
 _LAST = SIDE - 1
@@ -74,10 +75,11 @@ def slots(tiles: Integer) -> Integer:
 
 
 @cache
-def operations(tiles: int) -> int:
+def operations(tiles: int, stride: int) -> float:
     """Roughly, the vector operations of a task for one channel and one vector of filters."""
-    transform = 84 * slots(tiles) // _few() if tiles < _first_height() else 160
-    return MATRICES * slots(tiles) + transform
+    rows, is_few = SIDE - (stride > 1), tiles < _first_height()
+    transform = 84 * slots(tiles) // _few() if is_few else 160
+    return (rows * (SIDE if is_few else rows) * slots(tiles) + transform * rows / SIDE) * stride**2
 
 
 def _point(number: Value) -> Value:
@@ -94,12 +96,35 @@ def _polynomial(coefficients: Sequence[Value], x: Value) -> Value:
 
 
 @dataclass(frozen=True)
+class KernelKey(Static):
+    stride: int
+
+    @property
+    def side(self) -> int:
+        """Of the filter."""
+        return TAPS - 1 + self.stride
+
+    @property
+    def term_floats(self) -> int:
+        return self.side**2 * block()
+
+
+def _is_needed(key: KernelKey, frame: Frame, axis: int, point: Value) -> Value:
+    """Whether that row or column of the matrices is not all zeros."""
+    if key.stride == 1:
+        return v.constant(1, I1)
+    return ~(point == v.where(frame.phases[axis] > 0, 0, v.constant(_LAST, I64)))
+
+
+@dataclass(frozen=True)
 class _Row:
     """Six of the products."""
 
-    #: The middle tap of each row of the window, and the step to the next column.
-    taps: list[Value]
-    step: Value
+    key: KernelKey
+    frame: Frame
+    packed: Value
+    #: The rows of the window that it combines.
+    rows: list[Value]
     point: Value
     channels: Value
     #: Of its first matrix.
@@ -109,9 +134,20 @@ class _Row:
     #: Its sixth of the next chunk's weights, which it prefetches.
     following: Value
 
-    def line(self, offset: Operand, channel: Value, column: Operand) -> Value:
-        first = channel * (TAPS**2 * block()) + offset + column
-        return _polynomial([load(middle, first) for middle in self.taps], self.point)
+    def _or_zeros(self, axis: int, n: Operand, value: Value) -> Value:
+        is_there = self.key.stride == 1 or (isinstance(n, int) and n == 1)
+        return (
+            value
+            if is_there
+            else v.where(tap_of(self.frame, axis, n)[1].splat(lanes()), value, 0.0)
+        )
+
+    def line(self, n: Operand, channel: Value, column: Operand) -> Value:
+        """Of that column of the window, for a vector of filters."""
+        first = channel * self.key.term_floats + tap_of(self.frame, 1, n)[0] * block() + column
+        starts = (tap_of(self.frame, 0, row)[0] * (self.key.side * block()) for row in self.rows)
+        taps = (load(self.packed, start, first) for start in starts)
+        return _polynomial(list(map(partial(self._or_zeros, 0), self.rows, taps)), self.point)
 
     def multiply_together(self, tiles: Value) -> None:
         """For a few tiles: all six at once, with no transformed weight in memory."""
@@ -124,7 +160,7 @@ class _Row:
                 for offset in range(0, pace, SPACING):
                     place = at(self.following, (vector * self.channels + channel) * pace, offset)
                     memory.prefetch(place, level=2)
-                lines = [self.line(self.step * n, channel, column) for n in (-1, 0, 1)]
+                lines = [self._or_zeros(1, n, self.line(n, channel, column)) for n in range(TAPS)]
                 weights = transformed(G, lines)
                 for (j, slot), total in zip(cells, totals, strict=True):
                     x = memory.load(at(inputs, channel, slot * INPUTS.slot + j * INPUTS.matrix))
@@ -138,6 +174,7 @@ class _Row:
 
         The first and the last matrix are lines themselves, so they come first.
         """
+        first_turn = self.frame.phases[1] if self.key.stride > 1 else 0
         with counting(0, SIDE, unroll=False) as turn:
             j, next_j = (v.where(n == 1, _LAST, v.where(n > 1, n - 1, n)) for n in (turn, turn + 1))
             onward = (v.where(turn == _LAST, SIDE, next_j) - j) * INPUTS.matrix
@@ -154,22 +191,27 @@ class _Row:
                 return value
 
             def outer(channel: Value, column: int) -> Value:
-                with when(turn == 0):
-                    memory.store(place(1, channel, column), self.line(0, channel, column))
-                return kept(channel, column, self.line((turn * 2 - 1) * self.step, channel, column))
+                with when(turn == first_turn):
+                    memory.store(place(1, channel, column), self.line(1, channel, column))
+                return kept(channel, column, self.line(own, channel, column))
 
             def inner(channel: Value, column: int) -> Value:
                 lines = [load(place(plane, channel, column)) for plane in range(TAPS)]
-                return kept(channel, column, _polynomial(lines, point))
+                return kept(
+                    channel,
+                    column,
+                    _polynomial([self._or_zeros(1, *each) for each in enumerate(lines)], point),
+                )
 
             def again(slot: Value, height: int) -> None:
                 self._register_block(j, onward, slot, height, lambda *cell: load(place(own, *cell)))
 
             point = _point(j)
-            for weights, is_chosen in ((outer, turn < 2), (inner, turn >= 2)):
-                with when(is_chosen):
-                    self._register_block(j, onward, 0, _first_height(), weights)
-            in_register_blocks(_first_height(), tiles, again, heights())
+            with when(_is_needed(self.key, self.frame, 1, j)):
+                for weights, is_chosen in ((outer, turn < 2), (inner, turn >= 2)):
+                    with when(is_chosen):
+                        self._register_block(j, onward, 0, _first_height(), weights)
+                in_register_blocks(_first_height(), tiles, again, heights())
 
     def _register_block(
         self, j: Value, onward: Value, slot: Operand, height: int, weights: Callable[..., Value]
@@ -190,24 +232,36 @@ class _Row:
 
 
 @staged
-def multiply_chunk(frame: Frame, filter_: Value, channel: Value, tiles: Value) -> None:
+def multiply_chunk(
+    key: KernelKey, frame: Frame, filter_: Value, channel: Value, tiles: Value
+) -> None:
     """Adds a chunk's share to the products of one block of filters."""
     args, count = frame.args, v.minimum(frame.args.channels - channel, CHUNK)
-    packed = at(frame.arrays[1], (filter_ * args.channels + channel * block()) * TAPS**2)
-    inputs = at(frame.scratch, channel // CHUNK * args.input_chunk)
-    step = v.where(args.flipped > 0, -block(), v.constant(block(), I64))
-    with counting(0, SIDE, unroll=False) as i:
+    packed = at(frame.arrays[1], (filter_ // block() * args.channels + channel) * key.term_floats)
+    inputs, sums = (
+        at(frame.scratch, channel // CHUNK * args.input_chunk),
+        at(frame.scratch, args.products),
+    )
+    following = at(packed, count * key.term_floats)
+    if (
+        key.stride > 1
+    ):  # all phases read the same weights, so each fetches a part of the next block's
+        phase = frame.phases[0] * key.stride + frame.phases[1]
+        following = at(packed, (args.channels + phase * count // key.stride**2) * key.term_floats)
+        with when(channel == 0):
+            memory.clear(sums, tiles * (4 * products().slot))
+    with counting(0, SIDE, unroll=False) as i, when(_is_needed(key, frame, 0, i)):
         # G's first and last rows take one row of taps each, which is read in place of the others.
-        rows = (
+        rows = [
             v.where(i == 0, 0, v.where(i == _LAST, TAPS - 1, v.constant(n, I64)))
             for n in range(TAPS)
-        )
+        ]
         row = _Row(
-            [at(packed, TAPS**2 // 2 * block(), (n - 1) * TAPS * step) for n in rows],
-            *(step, _point(i), count, at(inputs, i * (SIDE * INPUTS.matrix))),
-            at(frame.scratch, args.products, i * (SIDE * products().matrix)),
+            *(key, frame, packed, rows, _point(i), count),
+            at(inputs, i * (SIDE * INPUTS.matrix)),
+            at(sums, i * (SIDE * products().matrix)),
             channel == 0,
-            at(packed, (i + SIDE) * count * (TAPS**2 * block() // SIDE)),
+            at(following, i * count * (TAPS**2 * block() // SIDE)),
         )
         with when(tiles < _first_height()):
             row.multiply_together(tiles)

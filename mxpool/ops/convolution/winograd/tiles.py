@@ -64,7 +64,10 @@ class Arguments(NamedTuple):
     source_pitch: Any
     residual_pitch: Any
     result_pitch: Any
-    flipped: Any  # whether the taps are read last to first
+    #: 2 for a 4x4 deconvolution, of which the sizes above are one phase's.
+    stride: Any
+    #: In the filter, from one of a window's three taps to the next.
+    tap_step: Any
     task_tiles: Any
     task_channels: Any
     task_filters: Any
@@ -84,6 +87,8 @@ class Frame(NamedTuple):
     zeros: Value
     arrays: tuple[Value, ...]
     scratch: Value
+    #: Of the rows and of the columns.
+    phases: tuple[Value, Value]
 
 
 @staged
@@ -95,7 +100,24 @@ def open_frame(call: Value) -> Frame:
         table_of(call, args.zeros, F32),
         tuple(arrays[:5]),
         at(scratch, thread_number(call) * args.thread_floats),
+        (v.constant(0, I64),) * 2,
     )
+
+
+@staged
+def in_phase(frame: Frame, number: Value) -> Frame:
+    return frame._replace(phases=(number // frame.args.stride, number % frame.args.stride))
+
+
+def tap_of(frame: Frame, axis: int, n: Operand) -> tuple[Value, Value]:
+    """The filter's tap that is a window's n-th along an axis, and whether there is one.
+
+    A phase of a 4x4 deconvolution lacks the first or the last, and then gives the middle one.
+    """
+    middle = frame.phases[axis] + 1
+    tap = middle + frame.args.tap_step * (n - 1)
+    exists = tap.below(frame.args.stride + (TAPS - 1))
+    return v.where(exists, tap, middle), exists
 
 
 def worklist_at(frame: Frame, *offsets: Operand) -> Value:
