@@ -8,7 +8,12 @@ bool Operator::takes(const NodeAttrs& attrs) const {
   return key.empty() || std::count(values.begin(), values.end(), attrs.dict.get(key));
 }
 
+// What a node of an operator that stock lacks holds once it is parsed. MXNet asks about every node
+// in each pass of training.
+using Parsed = std::shared_ptr<const Signature>;
+
 std::shared_ptr<const Signature> Operator::describe(const NodeAttrs& attrs) const {
+  if (!stock.parse && !attrs.parsed.empty()) return dmlc::unsafe_get<Parsed>(attrs.parsed);
   return Request(name).about(attrs.dict).ask<Signature>([this](Signature& node) {
     Dict& dict = node.stock.dict;
     for (auto& entry : node.stock_attributes) entry.next = std::exchange(dict.first, &entry);
@@ -39,7 +44,9 @@ void parse(const Hooked& self, NodeAttrs* attrs) {
   const bool own = self.op.takes(*attrs);
   attrs->op = own ? self.op.registered[self.order] : self.op.stock.op;
   if (!own) return self.op.stock.parse(attrs);
-  attrs->parsed = self.op.describe(*attrs)->stock.parsed;
+  attrs->parsed.clear();
+  const Parsed node = self.op.describe(*attrs);
+  attrs->parsed = self.op.stock.parse ? node->stock.parsed : dmlc::any(node);
 }
 
 // A gradient operator's inputs are this many gradients, and then the saved arrays.

@@ -20,7 +20,8 @@ struct alignas(128) Scratch {
 
 void prepare(Call& call, const DueStep& due, int threads, void* stream, Scratch& scratch) {
   const Step& step = *due.step;
-  call = {step.arguments.data(), handle_of(step.lazy), due.add, stream, step.parallel ? threads : 1};
+  call = {step.arguments.data(), handle_of(step.lazy), due.add, stream,
+          step.parallel ? threads : 1};
   std::copy(std::begin(due.arrays), std::end(due.arrays), call.arrays);
   call.scratch = &scratch;
 }
@@ -46,7 +47,8 @@ void run_branches(DueStep* first, DueStep* end, int threads) {
 // In one OpenMP region, since a barrier takes half as long as ending one and starting the next.
 // The team's first thread prepares each call while the one before it runs.
 void run_together(DueStep* first, DueStep* end, int threads) {
-  struct alignas(64) Slot : Call {} calls[2];
+  struct alignas(64) Slot : Call {
+  } calls[2];
   Scratch scratch;
   const size_t count = end - first;
   prepare(calls[0], *first, threads, nullptr, scratch);

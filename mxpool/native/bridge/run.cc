@@ -88,7 +88,8 @@ void run_steps(const Operator& op, const Routine& routine, const Requests& reque
     }
   }
   if (const DueStep* failed = launch(due, threads, stream)) {
-    fail(op.name + ": " + failed->step->failure + " (status " + std::to_string(failed->status) + ")");
+    fail(op.name + ": " + failed->step->failure + " (status " + std::to_string(failed->status) +
+         ")");
   }
 }
 
