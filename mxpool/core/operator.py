@@ -13,6 +13,8 @@ from .routine import Routine
 
 P = TypeVar("P", bound=Parameters)
 Shapes = Mapping[str, Shape]
+#: Of an operator whose parameter says how many it has.
+MOST_OUTPUTS = 10_000
 
 
 class Signature(NamedTuple):

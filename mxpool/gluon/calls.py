@@ -14,6 +14,12 @@ from mxpool.graph.cached_op import CachedOp
 _copies, _first = attrgetter("_data"), itemgetter(0)
 
 
+def _is_plain(parameter: Any) -> bool:
+    methods = (getattr(parameter, name) for name in ("data", "_check_and_get"))
+    modules = {getattr(method, "__globals__", {}).get("__name__") for method in methods}
+    return parameter._stype == "default" and modules == {mx.gluon.Parameter.__module__}
+
+
 class _Inputs(NamedTuple):
     """Of a block's graph."""
 
@@ -22,13 +28,14 @@ class _Inputs(NamedTuple):
     parameters: list[Any]
     #: The place of each argument among them all, and its number.
     arguments: list[tuple[int, int]]
-    are_dense: bool
+    #: Whether `data()` of each just gives its array.
+    are_plain: bool
 
     @classmethod
     def of(cls, listed: list[tuple[bool, Any]]) -> _Inputs:
         parameters = [each for is_argument, each in listed if not is_argument]
         arguments = [(n, each) for n, (is_argument, each) in enumerate(listed) if is_argument]
-        return cls(listed, parameters, arguments, all(p._stype == "default" for p in parameters))
+        return cls(listed, parameters, arguments, all(map(_is_plain, parameters)))
 
 
 def call_cached_op(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +50,7 @@ def call_cached_op(stock: Callable[..., Any]) -> Callable[..., Any]:
         if inputs is None or inputs.listed is not self._cached_op_args:
             inputs = op._inputs = _Inputs.of(self._cached_op_args)
         copies = list(map(_copies, inputs.parameters))
-        is_ready = inputs.are_dense and all(copies) and sum(map(len, copies)) == len(copies)
+        is_ready = inputs.are_plain and all(copies) and sum(map(len, copies)) == len(copies)
         if self._callback or not is_ready:
             return stock(self, *args)
         arrays = list(map(_first, copies))

@@ -19,8 +19,8 @@ _CALL = 16_000
 _PER_OUTPUT = {"Convolution": 1.0, "Deconvolution": 1.0, "BatchNorm": 0.5, "transpose": -1.0}
 #: Saved for each multiplication of a layer that Winograd's method may take.
 _PER_WINOGRAD_PRODUCT = 1 / 200
-#: Lost for each one where a long window has few channels, as over text. oneDNN's channels-last
-#: kernels need many channels to fill their inner loop.
+#: Lost for each one where a long window has few channels, as over text. Channels-last kernels need
+#: many channels to fill their inner loop.
 _PER_THIN_PRODUCT, _THIN_CHANNELS, _LONG_WINDOW = -1 / 32, 4, 128
 
 

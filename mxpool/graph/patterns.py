@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mxpool.core import parsing
+from mxpool.core.operator import MOST_OUTPUTS
 from mxpool.ops.convolution.operators import (
     Convolution,
     Deconvolution,
@@ -19,7 +20,7 @@ from mxpool.ops.convolution.operators import (
     FusedDeconvolution,
     FusedDense,
 )
-from mxpool.ops.movement.operators import MOST_PARTS, ConcatChannels, MoveChannels, SplitChannels
+from mxpool.ops.movement.operators import ConcatChannels, MoveChannels, SplitChannels
 from mxpool.ops.norm.operators import FusedBatchNorm
 
 from .context import TensorType
@@ -75,7 +76,7 @@ def _joins_channels(c: Candidate) -> bool:
 
 
 def _splits_channels(c: Candidate) -> bool:
-    is_plain = 1 < c.number("num_outputs") <= MOST_PARTS and not c.node.flag("squeeze_axis")
+    is_plain = 1 < c.number("num_outputs") <= MOST_OUTPUTS and not c.node.flag("squeeze_axis")
     return (
         c.anchored
         and is_plain

@@ -1,4 +1,4 @@
-"""The pass that computes a layer on fewer positions, where only fewer are kept.
+"""Two passes that compute a layer on fewer positions, where only fewer are kept.
 
     average(convolve_1x1(x))          ->  convolve_1x1(average(x))
     convolve_1x1(layer(x), stride=2)  ->  convolve_1x1(layer(x, stride=2))
@@ -15,6 +15,7 @@ from mxpool.core.layout import Shape
 from mxpool.core.parameters import visible
 from mxpool.core.routine import Pass
 from mxpool.ops.convolution.operators import Convolution, FusedConvolution
+from mxpool.ops.norm.operators import FusedBatchNorm
 from mxpool.ops.pooling.operators import Pooling
 from mxpool.ops.pooling.params import PoolingParams
 
@@ -65,6 +66,35 @@ def average_first(graph: Graph, context: Context) -> Graph:
     return graph.rebuilt(rebuild) if context.may_fuse else graph
 
 
+def _size_source(node: Node) -> Node:
+    """The earliest node that has the same positions, whatever the size of the input."""
+    while node.op == FusedBatchNorm.name or (_is_convolution(node) and _keeps_size(node)):
+        if node.inputs[0].output:
+            break
+        node = node.inputs[0].node
+    return node
+
+
+def _keeps_size(node: Node) -> bool:
+    kernel = node.integers("kernel")
+    dilate, pad = node.integers("dilate") or (1,) * 3, node.integers("pad") or (0,) * 3
+    pads_all = all(d * (k - 1) == 2 * p for k, d, p in zip(kernel, dilate, pad, strict=False))
+    return pads_all and max(_stride(node)) == 1 and "formula" not in node.attrs
+
+
+def _may_stride(node: Node, context: Context) -> bool:
+    """A residual must be sure to fit, since two lengths can be the same once they are strided."""
+    if not _is_convolution(node) or "formula" in node.attrs:
+        return False
+    may_train = Pass.TRAIN in context.forward_passes
+    if may_train and node.flag("batch_norm") and not node.flag("use_global_stats"):
+        return False
+    residual = node.inputs[-1]
+    return not node.flag("add_residual") or (
+        not residual.output and _size_source(residual.node) is _size_source(node)
+    )
+
+
 def stride_early(graph: Graph, context: Context) -> Graph:
     """For a fused graph in inference, since a batch's statistics need every position."""
     if not context.may_fuse or not context.forward_passes:
@@ -74,10 +104,11 @@ def stride_early(graph: Graph, context: Context) -> Graph:
     steps: dict[Node, Shape] = {}
 
     def total(node: Node) -> Shape:
+        """Its stride, if its input were whole."""
         return tuple(map(math.prod, zip(_stride(node), steps.get(node, (1,) * 3), strict=False)))
 
     for node in reversed(graph.nodes):
-        if not _is_convolution(node) or node in heads or _uses_batch(node, context):
+        if node in heads or not _may_stride(node, context):
             continue
         wanted = {
             total(each) if not slot and _reads_one_position(each) else ()
@@ -96,11 +127,7 @@ def stride_early(graph: Graph, context: Context) -> Graph:
             inputs[-1] = apply(
                 Pooling.name, f"{node.name}_kept", inputs[-1], pool_type="sum", **window
             )
+        # An input that has been strided holds just the positions that this node reads.
         return node.replace(inputs, stride=ones if node.inputs[0].node in steps else total(node))
 
     return graph.rebuilt(rebuild)
-
-
-def _uses_batch(node: Node, context: Context) -> bool:
-    may_train = Pass.TRAIN in context.forward_passes
-    return may_train and node.flag("batch_norm") and not node.flag("use_global_stats")

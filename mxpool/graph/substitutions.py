@@ -102,10 +102,8 @@ def _dense(node: Node, inputs: list[Ref], types: Types) -> Node | None:
 
 
 def _softmax(node: Node, inputs: list[Ref], types: Types) -> Node | None:
-    others = {k for k, text in visible(node.attrs).items() if text not in ("None", "False")} - {
-        "axis"
-    }
-    if others or not types[node.inputs[0]].rank:
+    is_plain = all(parsing.is_none(node.attrs.get(name)) for name in ("temperature", "dtype"))
+    if not is_plain or node.flag("use_length") or not types[node.inputs[0]].rank:
         return None
     return node.replace(inputs, FusedSoftmax.name, temperature=None, dtype=None, use_length=None)
 

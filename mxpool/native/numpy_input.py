@@ -27,7 +27,7 @@ def copied(values: np.ndarray, device: int) -> Any:
     lengths = struct.pack(f"{values.ndim}q", *values.shape)
     handle = NDArrayHandle()
     source = ctypes.c_void_p(values.__array_interface__["data"][0])
-    check_call(function(source, lengths, values.ndim, device, ctypes.byref(handle)))
+    check_call(function(source, lengths, values.ndim, ctypes.c_int(device), ctypes.byref(handle)))
     return mx.nd.NDArray(handle)
 
 

@@ -45,7 +45,8 @@ void run_branches(DueStep* first, DueStep* end, int threads) {
 }
 
 // In one OpenMP region, since a barrier takes half as long as ending one and starting the next.
-// The team's first thread prepares each call while the one before it runs.
+// The team's first thread prepares each call while the one before it runs, in the place of the
+// one before that, which everyone has left.
 void run_together(DueStep* first, DueStep* end, int threads) {
   struct alignas(64) Slot : Call {
   } calls[2];
@@ -53,13 +54,17 @@ void run_together(DueStep* first, DueStep* end, int threads) {
   const size_t count = end - first;
   prepare(calls[0], *first, threads, nullptr, scratch);
 #pragma omp parallel num_threads(threads)
-  for (size_t n = 0, leads = omp_get_thread_num() == 0; n < count; ++n) {
-    const Step &step = *first[n].step, *const next = n + 1 < count ? first[n + 1].step : nullptr;
-    if (leads && n > 0) first[n - 1].status = calls[(n - 1) % 2].status;
-    if (leads && next) prepare(calls[(n + 1) % 2], first[n + 1], threads, nullptr, scratch);
-    if (leads || step.parallel) step.entry(&calls[n % 2]);
-    if (next && (step.parallel || next->parallel)) {
+  {
+    const bool leads = omp_get_thread_num() == 0;
+    for (size_t n = 0; n < count; ++n) {
+      const Step& step = *first[n].step;
+      const Step* next = n + 1 < count ? first[n + 1].step : nullptr;
+      if (leads && n > 0) first[n - 1].status = calls[(n - 1) % 2].status;
+      if (leads && next) prepare(calls[(n + 1) % 2], first[n + 1], threads, nullptr, scratch);
+      if (leads || step.parallel) step.entry(&calls[n % 2]);
+      if (next && (step.parallel || next->parallel)) {
 #pragma omp barrier
+      }
     }
   }
   end[-1].status = calls[(count - 1) % 2].status;

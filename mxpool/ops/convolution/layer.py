@@ -86,7 +86,7 @@ class Method(ABC):
 
     @abstractmethod
     def correlates(self) -> bool:
-        """Likewise for the weights' gradient, which is never asked of a transposed layer."""
+        """As `convolves`, for the weights' gradient. It is never asked of a transposed layer."""
 
     @abstractmethod
     def correlate(self, routine: Routine, x: Array, dy: Array, d_weight: Array) -> None: ...

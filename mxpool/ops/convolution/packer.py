@@ -18,7 +18,7 @@ from mxpool.jit.control import Variable, counting, either, when
 from mxpool.jit.isa import lanes, target
 from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
-from mxpool.jit.vector import F32, F64, I8, I16, I64, Value
+from mxpool.jit.vector import F32, F64, I8, I16, I32, I64, Value
 
 
 class Arguments(NamedTuple):
@@ -62,9 +62,14 @@ class KernelKey(Static):
 
 def _divided(first: Value, divisor: Value) -> tuple[Value, Value]:
     """The quotients and the remainders of a vector of consecutive numbers."""
-    numbers = v.iota(I64, lanes()) + first
-    quotients = (numbers.to(F64) / divisor.to(F64)).to(I64)  # integers have no vector division
+    numbers, divisor = v.iota(I32, lanes()) + first, divisor.to(I32)
+    quotients = (numbers.to(F64) / divisor.to(F64)).to(I32)  # integers have no vector division
     return quotients, numbers - quotients * divisor
+
+
+def _times(numbers: Value, step: Value) -> Value:
+    """In 64 bits, as one instruction can multiply two of 32."""
+    return numbers.cast("zext", I64) * step.to(I32).cast("zext", I64)
 
 
 def _places(start: Value, offsets: Value, count: Value) -> list[Value]:
@@ -99,9 +104,9 @@ def _tile(key: KernelKey, args: InMemory, vector: _Vector, number: Value) -> _Ti
     outer, inner = _divided(run * args.run_length + start, args.inner_length)
     last = (args.channels_last > 0).splat(lanes())
     channel, tap = v.where(last, inner, outer), v.where(last, outer, inner)
-    targets = tap * args.tap_bytes + (channel >> int(key.pairs)) * args.term_bytes
-    packed = _places(vector.packed, targets + (channel & 1) * (2 * key.pairs), elements)
-    sources = outer * args.outer_step + inner * args.inner_step
+    targets = _times(tap, args.tap_bytes) + _times(channel >> int(key.pairs), args.term_bytes)
+    packed = _places(vector.packed, targets + ((channel & 1) * (2 * key.pairs)).to(I64), elements)
+    sources = _times(outer, args.outer_step) + _times(inner, args.inner_step)
     if key.transposes:
         stored = [memory.advanced(row, sources.lane(0)) for row in vector.stored]
     else:
@@ -158,7 +163,9 @@ def _move(key: KernelKey, call: Value, task: Value) -> None:
         column = index % args.panel_vectors * target().vector_bytes
         vector = _Vector(
             count,
-            _places(stored, group * args.group_step + within * args.filter_step, count),
+            _places(
+                stored, _times(group, args.group_step) + _times(within, args.filter_step), count
+            ),
             memory.address(packed, I8, index // args.panel_vectors * args.panel, column),
         )
         factors = either(

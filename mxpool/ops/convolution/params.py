@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -15,7 +16,16 @@ from mxpool.ops.norm.params import EpilogueParams
 _WEIGHT_LAYOUTS = ("OIW", "OIHW", "OIDHW", "OWI", "OHWI", "ODHWI")
 _TUNINGS = ("off", "limited_workspace", "fastest")
 #: The most, since each is a step of its own.
-WINOGRAD_GROUPS = 4
+_WINOGRAD_GROUPS = 4
+
+
+def is_winograd_window(axes: Sequence[Shape], transposed: bool, groups: int) -> bool:
+    """Given each axis's taps, stride, dilation and pad."""
+    if len(axes) != 2 or groups > _WINOGRAD_GROUPS:
+        return False
+    down, across = axes
+    doubles = transposed and down == across == (4, 2, 1, 1)
+    return doubles or down[:3] == across[:3] == (3, 1, down[2])
 
 
 @dataclass(frozen=True)
@@ -76,8 +86,8 @@ class ConvolutionParams(Parameters):
     @property
     def has_winograd_window(self) -> bool:
         """Whether Winograd's method may take it, given enough channels and positions."""
-        plain = self.kernel == (3, 3) and self.stride == (1, 1) and not self.transposed
-        return plain and self.dilate[0] == self.dilate[1] and self.num_group <= WINOGRAD_GROUPS
+        windows = zip(self.kernel, self.stride, self.dilate, self.pad, strict=True)
+        return is_winograd_window(list(windows), self.transposed, self.num_group)
 
     @cached_property
     def weight_order(self) -> Layout:

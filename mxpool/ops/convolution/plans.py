@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 from mxpool.core.dtypes import DTYPES, DType
+from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Shape
 from mxpool.core.operator import Plan
 from mxpool.core.routine import NOTHING, Array, Pass, Routine, Space, whole_lines
@@ -51,6 +52,8 @@ class ConvolutionPlan(Plan):
     def __init__(
         self, params: ConvolutionParams, data: Shape, dtype: DType, last: FormulaPlan | None
     ) -> None:
+        if data[-1] == 0:
+            raise OperatorError(f"data has shape {data}, but must have some channels")
         kind = Direct if params.rank == 3 or (params.rank and preference() == "onednn") else Passes
         self.method = kind(params, data, dtype)
         self._bias = None if params.no_bias else self.method.weight_dtype

@@ -12,14 +12,13 @@ from mxpool.core import parsing
 from mxpool.core.dtypes import DTYPES, DType
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import Shape
-from mxpool.core.operator import Shapes
+from mxpool.core.operator import MOST_OUTPUTS, Shapes
 from mxpool.core.parameters import Parameters, count, flag, one_of, parameter, real
 
 from . import formula as f
 
 #: The dtypes that fused operators take: those of oneDNN's convolution.
 FLOAT_DTYPES = ("float32", "bfloat16")
-_MOST_COPIES = 10_000
 
 
 def fused_dtype(name: str) -> DType:
@@ -105,8 +104,8 @@ class ForkParams(Parameters):
     num_outputs: int = count(2, "How many copies there are.")
 
     def checked(self) -> ForkParams:
-        if not 2 <= self.num_outputs <= _MOST_COPIES:
-            raise self.refuse("num_outputs", f"must be from 2 to {_MOST_COPIES}")
+        if not 2 <= self.num_outputs <= MOST_OUTPUTS:
+            raise self.refuse("num_outputs", f"must be from 2 to {MOST_OUTPUTS}")
         return self
 
     @property

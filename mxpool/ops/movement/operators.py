@@ -8,10 +8,8 @@ from mxpool.core.channels_last import ChannelsLastForm, ChannelsLastParams
 from mxpool.core.dtypes import itemsize_of
 from mxpool.core.errors import OperatorError
 from mxpool.core.layout import UNKNOWN, Shape, filled_in
-from mxpool.core.operator import Operator, Plan, Shapes, Signature
+from mxpool.core.operator import MOST_OUTPUTS, Operator, Plan, Shapes, Signature
 from mxpool.core.parameters import Parameters, count, one_of, sizes
-
-MOST_PARTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -61,8 +59,8 @@ class SplitParams(Parameters):
     num_outputs: int = count(0, "How many parts there are.")
 
     def checked(self) -> SplitParams:
-        if not 1 <= self.num_outputs <= MOST_PARTS:
-            raise self.refuse("num_outputs", f"must be from 1 to {MOST_PARTS}")
+        if not 1 <= self.num_outputs <= MOST_OUTPUTS:
+            raise self.refuse("num_outputs", f"must be from 1 to {MOST_OUTPUTS}")
         return self
 
     @property

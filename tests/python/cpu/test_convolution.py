@@ -362,6 +362,11 @@ def test_arrays_in_onednn_formats_and_out_in_place():
     assert_close(blocked, product(plain, weight))
 
 
+def test_no_channels_are_refused():
+    with mx.np_shape(), pytest.raises(mx.MXNetError, match="must have some channels"):
+        mx.nd.Convolution(mx.nd.ones((2, 3, 3, 0)), mx.nd.ones((4, 1, 1, 0)), **ONE_BY_ONE)
+
+
 def test_an_empty_batch_has_zero_gradients():
     with mx.np_shape():
         x, weight = mx.nd.zeros((0, 3, 3, 4)), mx.nd.ones((4, 1, 1, 4))

@@ -94,6 +94,18 @@ def test_an_array_that_takes_a_parameters_place_is_used(net):
     assert_near(y, first + 2)
 
 
+def test_a_parameter_with_a_data_method_of_its_own_is_asked():
+    class Masked(mx.gluon.Parameter):
+        def data(self, ctx=None):
+            return super().data(ctx) * 0
+
+    net = nn.Dense(2, in_units=3)
+    net.initialize()
+    net.weight.__class__ = Masked
+    net.hybridize()
+    assert not any(net(mx.nd.ones((1, 3))).asnumpy().any() for _ in range(3))
+
+
 def test_other_arguments_are_refused(net):
     net(x := mx.nd.array(IMAGES))
     with pytest.raises(ValueError, match="argument structure"):
@@ -134,5 +146,6 @@ def test_an_array_is_a_copy_in_float32(values):
 
 
 def test_an_arrays_dtype_and_device_are_as_asked():
+    assert mx.nd.array(IMAGES, mx.cpu(np.int64(1))).context == mx.cpu(1)
     assert mx.nd.array(IMAGES, dtype="float64").dtype == np.float64
     assert mx.nd.array(IMAGES, mx.Context("cpu_shared")).context.device_type == "cpu_shared"

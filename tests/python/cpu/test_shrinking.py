@@ -88,3 +88,14 @@ def test_a_stride_goes_first_if_every_reader_takes_it(reader, positions, monkeyp
     )
     monkeypatch.delenv("MXPOOL_FUSION")
     assert_same_prediction(original, values_for(original, data=SHAPE))
+
+
+def test_a_residual_of_another_source_keeps_its_shape_rule():
+    graph = mxpool.to_channels_last(conv(conv(F.var("data")) + F.var("skip"), stride=(2, 2)))
+    executor = graph.simple_bind(mx.cpu(), "null", data=(1, 5, 5, 6))
+    assert executor.arg_dict["skip"].shape == (1, 5, 5, 6)
+    compiled, arrays = mx.nd.CachedOp(graph), dict(executor.arg_dict)
+    assert compiled(*map(arrays.get, graph.list_inputs())).shape == (1, 3, 3, 6)
+    arrays["skip"] = mx.nd.ones((1, 6, 6, 6))
+    with pytest.raises(mx.MXNetError, match=r"6, ?6, ?6"):
+        compiled(*map(arrays.get, graph.list_inputs()))

@@ -77,7 +77,7 @@ class Depthwise(Method):
         self.packing.unpack(routine, packed, copies, d_weight)
 
     def _launch(self, ending: Ending | None, pitch: int, fields: Any) -> tuple[Launch, int]:
-        """And its number of parts."""
+        """Of the convolution, or with no `ending` of the weights' gradient; and its parts."""
         layer, weights = self.layer, self.layer.weights
         (images, height, width, channels), down = layer.result, layer.axes[0]
         columns, vectors = Columns(*layer.windows[1], layer.transposed), ceil_div(channels, lanes())

@@ -7,6 +7,6 @@ No code depends on a size. The same kernel is a deconvolution, and so the data's
     tasks            shares its work out
     weight_gradient  the product of filters by channels, summed over positions
     gradient_tasks   shares that out
-    staged           what both kernels share
+    terms            how both kernels list and multiply their terms
     method           which convolutions it takes
 """

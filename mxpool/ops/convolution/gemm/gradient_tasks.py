@@ -37,21 +37,21 @@ _SHARE = 512
 #: How many times as large as the copies of the result the data must be, for more than are needed.
 _DATA_PER_COPY = 16
 #: With fewer channels, as in an image, a register block takes those of a row of taps.
-_LEAST_CHANNELS = 8
-_MOST_COPIES = 8
+_THIN = 8
+_MOST_ZONES = 8
 
 
 def merges_taps(layer: Layer) -> bool:
     """Then each zone of columns has copies of its own."""
     weights, across = layer.weights, layer.windows[1]
-    is_thin = weights.channels < _LEAST_CHANNELS and 1 < across.taps <= _SHARE // weights.channels
+    is_thin = weights.channels < _THIN and 1 < across.taps <= _SHARE // weights.channels
     adjacent = weights.groups == across.dilation == 1
-    return is_thin and adjacent and len(layer.axes[1].stretches) <= _MOST_COPIES
+    return is_thin and adjacent and len(layer.axes[1].stretches) <= _MOST_ZONES
 
 
 def fills_blocks(layer: Layer) -> bool:
     weights = layer.weights
-    is_wide = min(weights.channels, weights.filters) >= _LEAST_CHANNELS
+    is_wide = min(weights.channels, weights.filters) >= _THIN
     return is_wide or weights.taps == 1 or merges_taps(layer)
 
 

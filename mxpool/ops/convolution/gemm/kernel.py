@@ -24,7 +24,7 @@ from mxpool.jit.vector import F32, I8, I32, I64, Value
 
 from ..writer import Writer
 from .arguments import TASK_POSITIONS, WIDTH, Arguments, FilterBlock, KernelKey, Run, Zone, heights
-from .staged import Offsets, add_term, list_positions
+from .terms import Offsets, add_term, list_positions
 
 
 class _Task(NamedTuple):

@@ -27,7 +27,7 @@ from mxpool.jit.vector import F32, I32, I64, Value
 
 from ..writer import element_at
 from .arguments import WIDTH
-from .staged import Offsets, add_term, list_positions
+from .terms import Offsets, add_term, list_positions
 
 #: The terms of a chunk. A term is a position, or in bfloat16 a pair of them.
 TERMS = 96

@@ -22,9 +22,9 @@ from mxpool.jit.vector import round_up
 from mxpool.ops.elementwise.activation import Activation
 from mxpool.ops.elementwise.plans import ArrayType
 
-from ..layer import Layer, Method, Window
+from ..layer import Layer, Method
 from ..packing import Packing
-from ..params import WINOGRAD_GROUPS
+from ..params import is_winograd_window
 from ..tail import Map, Tail
 from . import direct_outputs, direct_taps, forward, products, weight_gradient
 from .algebra import MATRICES, OUTPUTS, TAPS, block
@@ -36,7 +36,6 @@ _DATA_COST = 300
 _TASK_TILES, _TASK_SIDE = 96, 128
 #: These kernels are further from the peak than the direct ones, so they must save this much.
 _MARGIN = 0.9
-_DOUBLING = Window(taps=4, stride=2, pad=1)
 
 
 def _scratch(input_chunk: int, channels: int, sums: int, weights: int, words: int) -> Shape:
@@ -191,12 +190,14 @@ class Winograd(Method):
         return Packing(self.layer.weights, panel_vectors=block() // lanes(), taps_last=True)
 
     def convolves(self) -> bool:
-        layer, (down, across) = self.layer, self.layer.windows
-        fits = down[:3] == across[:3] == (TAPS, 1, down.dilation)
-        if layer.transposed and down == across == _DOUBLING:
-            fits = layer.result[1:3] == tuple(2 * length for length in layer.source[1:3])
-        plain = layer.dtype == layer.weights.dtype == DTYPES["float32"]
-        return fits and plain and layer.weights.groups <= WINOGRAD_GROUPS and self._tiled.pays()
+        layer, stride = self.layer, self._tiled.stride
+        if not is_winograd_window(layer.windows, layer.transposed, layer.weights.groups):
+            return False
+        has_whole_phases = stride == 1 or layer.result[1:3] == tuple(
+            stride * n for n in layer.source[1:3]
+        )
+        is_float = layer.dtype == layer.weights.dtype == DTYPES["float32"]
+        return has_whole_phases and is_float and self._tiled.pays()
 
     def convolve(
         self, routine: Routine, x: Map, *arrays: Array, bias: DType | None, tail: Tail

@@ -40,6 +40,9 @@ from .tiles import CHUNK, SPACING, Frame, Stack, tap_of
 
 INPUTS = Stack.by_tile(CHUNK)
 _LAST = SIDE - 1
+#: What transforming a vector of weights takes: in a pass over a few tiles, times their number,
+#: since fewer registers spill; and otherwise.
+_PASS_OPERATIONS, _TRANSFORM_OPERATIONS = 336, 160
 
 
 def products() -> Stack:
@@ -78,7 +81,7 @@ def slots(tiles: Integer) -> Integer:
 def operations(tiles: int, stride: int) -> float:
     """Roughly, the vector operations of a task for one channel and one vector of filters."""
     rows, is_few = SIDE - (stride > 1), tiles < _first_height()
-    transform = 84 * slots(tiles) // _few() if is_few else 160
+    transform = _PASS_OPERATIONS * slots(tiles) // _few() ** 2 if is_few else _TRANSFORM_OPERATIONS
     return (rows * (SIDE if is_few else rows) * slots(tiles) + transform * rows / SIDE) * stride**2
 
 
