@@ -37,7 +37,7 @@ GRAPHS = {
 def test_whatever_is_around_the_first_subgraph(case, flags):
     symbol = GRAPHS[case](F.var("data"))
     values = values_for(symbol, data=IMAGES.shape)
-    net = mx.gluon.SymbolBlock(symbol, F.var("data"))
+    net = mx.gluon.SymbolBlock(symbol, F.var("data", dtype="float32"))
     net.collect_params().load_dict({k: mx.nd.array(v) for k, v in values.items() if k != "data"})
     converted = mxpool.to_channels_last(net)
     converted.hybridize(**flags)

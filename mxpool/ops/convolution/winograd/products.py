@@ -116,7 +116,8 @@ def _is_needed(key: KernelKey, frame: Frame, axis: int, point: Value) -> Value:
     """Whether that row or column of the matrices is not all zeros."""
     if key.stride == 1:
         return v.constant(1, I1)
-    return ~(point == v.where(frame.phases[axis] > 0, 0, v.constant(_LAST, I64)))
+    skipped: Value = point == v.where(frame.phases[axis] > 0, 0, v.constant(_LAST, I64))
+    return ~skipped
 
 
 @dataclass(frozen=True)
