@@ -24,7 +24,7 @@ from mxpool.jit.vector import F32, I8, I32, I64, Value
 
 from ..writer import Writer
 from .arguments import TASK_POSITIONS, WIDTH, Arguments, FilterBlock, KernelKey, Run, Zone, heights
-from .terms import Offsets, add_term, list_positions
+from .terms import SPARE, Offsets, add_term, list_positions
 
 
 class _Task(NamedTuple):
@@ -83,8 +83,9 @@ class _RegisterBlock:
         rows = [memory.address(x, I8, self.block.source, n) for n in self._listed(sources)]
         following, step = self._next_panels(first)
         with counting(0, zone.tap_rows) as i, counting(0, zone.tap_columns) as j:
-            offset = i * args.source_down + j * args.source_across
-            tap = zone.weights + i * args.weight_down + j * args.weight_across
+            # Opaque, or LLVM would keep a running address for each row in each of these loops.
+            offset = v.opaque(i * args.source_down + j * args.source_across)
+            tap = v.opaque(zone.weights + i * args.weight_down + j * args.weight_across)
             panels = [memory.address(first, I8, tap, args.panel * n) for n in range(self.width)]
             places = [memory.address(row, I8, offset) for row in rows]
             with counting(0, zone.terms, unroll=False) as term:
@@ -128,14 +129,14 @@ def _run(key: KernelKey, call: Value, number: Value) -> None:
     run = entry_of(Run, call, args.runs, number // args.position_period % args.position_tasks)
     share = number // args.filter_period % args.filter_tasks
     zone = entry_of(Zone, call, args.zones, run.zone)
-    tables = (memory.local_array(I64, TASK_POSITIONS + tall) for _ in range(2))
+    tables = (memory.local_array(I64, TASK_POSITIONS + SPARE) for _ in range(2))
     sources = Offsets(
         next(tables), zone.source, args.source_image, args.source_row, args.source_column
     )
     results = Offsets(
         next(tables), zone.result, args.result_image, args.result_row, args.result_column
     )
-    list_positions((sources, results), (zone.rows, zone.columns), run.first, run.count, tall)
+    list_positions((sources, results), (zone.rows, zone.columns), run.first, run.count)
     first, end = ((share + n) * args.block_count // args.filter_tasks for n in (0, 1))
     # The next task's x and y are likely to follow this one's, and to be as long.
     turns, ahead = (end - first) * ((run.count + (tall - 1)) // tall), []

@@ -11,6 +11,9 @@ from mxpool.jit.control import Variable, counting
 from mxpool.jit.isa import lanes
 from mxpool.jit.vector import I64, Operand, Value
 
+#: The entries that a table needs after its last position.
+SPARE = 8
+
 
 class Offsets(NamedTuple):
     """A table of where some positions lie in one array."""
@@ -27,20 +30,25 @@ class Offsets(NamedTuple):
 
 
 def list_positions(
-    arrays: Sequence[Offsets], sides: tuple[Value, Value], first: Value, count: Value, spare: int
+    arrays: Sequence[Offsets], sides: tuple[Value, Value], first: Value, count: Value
 ) -> None:
-    """Some of those of a rectangle in each image. Then the last is repeated `spare` times."""
+    """Some of those of a rectangle in each image. Then the last is repeated `SPARE` times."""
     rows, columns = sides
     with counting(first // columns, (first + count + columns - 1) // columns) as line:
         image, row, start = line // rows, line % rows, line * columns - first
         origins = [each.start + image * each.image + row * each.row for each in arrays]
-        with counting(v.maximum(start, 0), v.minimum(start + columns, count)) as index:
-            column = v.opaque(index - start)  # or LLVM would vectorise this, at length
+        end = v.minimum(start + columns, count)
+        with counting(
+            v.maximum(start, 0), end, SPARE, unroll=False
+        ) as index:  # which may overshoot
             for each, origin in zip(arrays, origins, strict=True):
-                memory.store(memory.address(each.table, I64, index), origin + column * each.column)
+                offsets = v.iota(I64, SPARE) * each.column + (
+                    origin + (index - start) * each.column
+                )
+                memory.store(memory.address(each.table, I64, index), offsets)
     for each in arrays:
         last = each[v.maximum(count - 1, 0)]
-        memory.store(memory.address(each.table, I64, count), last.splat(spare))
+        memory.store(memory.address(each.table, I64, count), last.splat(SPARE))
 
 
 def add_term(totals: list[list[Variable]], rows: Sequence[Value], columns: Sequence[Value]) -> None:

@@ -27,7 +27,7 @@ from mxpool.jit.vector import F32, I32, I64, Value
 
 from ..writer import element_at
 from .arguments import WIDTH
-from .terms import Offsets, add_term, list_positions
+from .terms import SPARE, Offsets, add_term, list_positions
 
 #: The terms of a chunk. A term is a position, or in bfloat16 a pair of them.
 TERMS = 96
@@ -108,7 +108,7 @@ class _Share(NamedTuple):
 
     def part(self, key: KernelKey, number: Value | int) -> Offsets:
         return self.offsets._replace(
-            table=memory.advanced(self.offsets.table, number * (key.chunk + 2))
+            table=memory.advanced(self.offsets.table, number * (key.chunk + SPARE))
         )
 
 
@@ -215,8 +215,8 @@ def _run(key: KernelKey, call: Value, task: Value) -> None:
     ):
         vectors = (operand.length + (lanes() - 1)) // lanes()
         low, high = ((n + each) * vectors // operand.shares for each in (0, 1))
-        first, table = low * lanes(), memory.local_array(I64, 2 * (chunk + 2))
-        memory.clear(table, v.constant(8 * 2 * (chunk + 2), I64))
+        first, table = low * lanes(), memory.local_array(I64, 2 * (chunk + SPARE))
+        memory.clear(table, v.constant(8 * 2 * (chunk + SPARE), I64))
         data = element_at(array, key.dtype, group * operand.length, first)
         length = v.minimum(high * lanes(), operand.length) - first
         shares.append(_Share(first, length, data, Offsets(table, start, *operand[2:]), packed))
@@ -231,7 +231,7 @@ def _run(key: KernelKey, call: Value, task: Value) -> None:
         half = (start + chunk - first) // chunk & 1
         count, following = (v.maximum(v.minimum(end - start - n, chunk), 0) for n in (0, chunk))
         tables = [share.part(key, 1 - half) for share in shares]
-        list_positions(tables, (rectangle.rows, rectangle.columns), start + chunk, following, 2)
+        list_positions(tables, (rectangle.rows, rectangle.columns), start + chunk, following)
         with when(start >= first):
             for share in (left, right):
                 _pack(key, share, half, count)
