@@ -94,9 +94,9 @@ def test_a_missing_onednn_is_named_with_its_cure(target):
         from importlib import metadata
         metadata.distributions = functools.partial(metadata.distributions, path=[sys.argv.pop()])
         mxpool.cli.main()
-        x = mx.nd.ones((1, 1, 1))
+        x = mx.nd.ones((1,) * 5)
         try:
-            mx.nd.Convolution(x, x, kernel=1, num_filter=1, no_bias=True, layout="NWC")
+            mx.nd.Convolution(x, x, kernel=(1, 1, 1), num_filter=1, no_bias=True, layout="NDHWC")
         except mx.MXNetError as error:
             print(error)
     """
