@@ -20,6 +20,8 @@ from mxpool.jit.staging import Static, staged
 from mxpool.jit.team import Kernel
 from mxpool.jit.vector import F32, F64, I8, I16, I32, I64, Value
 
+from .writer import element_at, loaded
+
 
 class Arguments(NamedTuple):
     # As `Packing` and its `Weights` have them.
@@ -118,10 +120,7 @@ def _tile(key: KernelKey, args: InMemory, vector: _Vector, number: Value) -> _Ti
 
 def _pack(key: KernelKey, tile: _Tile, scales: Value) -> None:
     length = tile.elements if key.transposes else tile.filters
-    lines = [
-        memory.decode(memory.load_lanes(x, lanes(), length), key.stored.name, F32)
-        for x in tile.stored
-    ]
+    lines = [loaded(place, key.stored, length) for place in tile.stored]
     present = memory.first_lanes(tile.filters, lanes())
     pairs = zip(tile.packed, transposed(lines) if key.transposes else lines, strict=True)
     for place, line in reversed(list(pairs)):  # so that the first replaces those past the end
@@ -154,7 +153,7 @@ def _move(key: KernelKey, call: Value, task: Value) -> None:
     args, (stored, scales, packed) = InMemory.of(Arguments, call), arrays_of(call, 3)
     shares = (args.tiles + args.task_tiles - 1) // args.task_tiles
     low, start = task // shares * args.task_vectors, task % shares * args.task_tiles
-    stored = memory.address(stored, memory.ELEMENTS[key.stored.name])
+    stored = element_at(stored, key.stored)
     with counting(low, v.minimum(low + args.task_vectors, args.vectors)) as index:
         local = index % args.set_vectors * lanes()
         first = index // args.set_vectors * args.set_filters + local

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mxpool.core.dtypes import DType
+from mxpool.core.layout import ceil_div
 from mxpool.jit import memory
 from mxpool.jit import vector as v
 from mxpool.jit.arguments import InMemory, arrays_of, entry_of
@@ -187,7 +188,7 @@ def _convolve(strip: _Strip) -> None:
 def _correlate(strip: _Strip, packed: Value) -> None:
     args, key, (x, _, dy) = strip.args, strip.key, arrays_of(strip.call, 3)
     taps, zero = key.columns.taps, v.constant(0, F32, lanes())
-    chains = min(-(-_CHAINS // taps), strip.units)
+    chains = min(ceil_div(_CHAINS, taps), strip.units)
     with counting(0, args.tap_rows, unroll=False) as i, strip.terms() as term:
         totals = [[Variable(zero) for _ in range(chains)] for _ in range(taps)]
         with counting(*strip.rows, unroll=False) as number:

@@ -38,9 +38,7 @@ def list_positions(
         image, row, start = line // rows, line % rows, line * columns - first
         origins = [each.start + image * each.image + row * each.row for each in arrays]
         end = v.minimum(start + columns, count)
-        with counting(
-            v.maximum(start, 0), end, SPARE, unroll=False
-        ) as index:  # which may overshoot
+        with counting(v.maximum(start, 0), end, SPARE, unroll=False) as index:  # it may overshoot
             for each, origin in zip(arrays, origins, strict=True):
                 offsets = v.iota(I64, SPARE) * each.column + (
                     origin + (index - start) * each.column

@@ -74,9 +74,9 @@ class TiledConvolution(NamedTuple):
         """Roughly, in vector operations."""
         channels, filters = self.source[-1], round_up(self.result[-1], block())
         tasks, rest = divmod(self.tiles, task_tiles)
-        each = tasks * products.operations(task_tiles, self.stride) + bool(
-            rest
-        ) * products.operations(rest, self.stride)
+        each = tasks * products.operations(task_tiles, self.stride)
+        if rest:
+            each += products.operations(rest, self.stride)
         data = _DATA_COST * self.tiles * (channels + filters * self.stride**2)
         return (each * channels * filters + data) / lanes()
 

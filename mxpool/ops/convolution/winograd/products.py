@@ -247,9 +247,8 @@ def multiply_chunk(
         at(frame.scratch, args.products),
     )
     following = at(packed, count * key.term_floats)
-    if (
-        key.stride > 1
-    ):  # all phases read the same weights, so each fetches a part of the next block's
+    if key.stride > 1:
+        # All phases read the same weights, so each fetches a part of the next block's.
         phase = frame.phases[0] * key.stride + frame.phases[1]
         following = at(packed, (args.channels + phase * count // key.stride**2) * key.term_floats)
         with when(channel == 0):
